@@ -1,0 +1,3 @@
+//! The `vmheap` command.
+
+fn main() {}

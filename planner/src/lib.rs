@@ -1,0 +1,1 @@
+//! Address bookkeeping and compaction planning for vmheap.

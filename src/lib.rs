@@ -1,0 +1,1 @@
+//! A GPU memory allocator that defragments by remapping physical memory.

@@ -1,0 +1,1 @@
+//! Allocation traces for vmheap: formats, recorder and replay.
