@@ -74,6 +74,10 @@ impl Builder {
         self.trace.warnings.push(warning);
     }
 
+    pub(crate) fn row_count(&self) -> usize {
+        self.trace.rows.len()
+    }
+
     pub(crate) fn push(&mut self, line: u32, entry: Entry) -> Result<(), ReadError> {
         if self.trace.rows.len() >= self.max_rows {
             return Err(ReadError::too_large(format!(

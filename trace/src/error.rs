@@ -64,6 +64,12 @@ impl ReadError {
         self
     }
 
+    /// Says where, in input that has no lines.
+    pub(crate) fn within(mut self, place: fmt::Arguments<'_>) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self
+    }
+
     /// Recovers the error that one of our own readers sent through `io::Read`, or wraps a foreign one.
     pub(crate) fn from_io(error: io::Error) -> Self {
         error.downcast().unwrap_or_else(|error| Self::new(ReadErrorKind::Io, format!("cannot read: {error}")))

@@ -1,10 +1,10 @@
 //! Tells formats apart by their first bytes, unpacks gzip, and holds input to the limits.
 
-use std::io::{self, BufRead, BufReader, Chain, Cursor, Read};
+use std::io::{self, BufReader, Chain, Cursor, Read};
 
 use flate2::read::MultiGzDecoder;
 
-use crate::{ReadError, ReadErrorKind, Trace, csv};
+use crate::{ReadError, ReadErrorKind, Trace, csv, snapshot};
 
 const MIB: u64 = 1 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
@@ -29,20 +29,34 @@ pub struct Limits {
     pub rows: usize,
     /// How many times its size gzip input may unpack to, once past [`gzip_grace`](Self::gzip_grace): 200.
     pub gzip_ratio: u64,
-    /// Bytes that gzip input may unpack to at any ratio: 256 MiB.
+    /// Bytes that gzip input may unpack to at any ratio: 64 MiB.
     pub gzip_grace: u64,
+    /// Memory for a snapshot's unpickled values, about twice the file's size: 4 GiB.
+    pub snapshot_memory: u64,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { bytes: 4096 * MIB, rows: 50_000_000, gzip_ratio: 200, gzip_grace: 256 * MIB }
+        Self {
+            bytes: 4096 * MIB,
+            rows: 50_000_000,
+            gzip_ratio: 200,
+            gzip_grace: 64 * MIB,
+            snapshot_memory: 4096 * MIB,
+        }
     }
 }
 
 impl Limits {
     /// As much as the formats can address, for input that is trusted.
     pub fn none() -> Self {
-        Self { bytes: u64::MAX, rows: usize::MAX, gzip_ratio: u64::MAX, gzip_grace: u64::MAX }
+        Self {
+            bytes: u64::MAX,
+            rows: usize::MAX,
+            gzip_ratio: u64::MAX,
+            gzip_grace: u64::MAX,
+            snapshot_memory: u64::MAX,
+        }
     }
 }
 
@@ -59,15 +73,19 @@ pub(crate) fn read(input: &mut dyn Read, options: &ReadOptions) -> Result<Trace,
 
 fn read_unpacked(input: &mut dyn Read, options: &ReadOptions) -> Result<Trace, ReadError> {
     let (head, input) = peek(input)?;
-    let input: &mut dyn BufRead = &mut BufReader::with_capacity(BUFFER_BYTES, input);
+    let input = &mut BufReader::with_capacity(BUFFER_BYTES, input);
     let foreign = match head.as_slice() {
         [] => return Err(ReadError::malformed("the input is empty")),
+        [0x80, 2..0x20, ..] => return snapshot::read(input, options),
+        [b'}' | b']', b'q', 0 | 1, ..] | b"(dp0" | b"(lp0" => {
+            "a pickle of protocol 0 or 1: save it with protocol 2 or later"
+        }
         [0x1f, 0x8b, ..] => "gzipped twice: unpack it once",
         [b'P', b'K', 3, 4, ..] => "a zip archive or a workbook: unpack it, or save the sheet as CSV",
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0xfd, b'7', b'z', b'X', ..] | [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
             "compressed, and not with gzip: unpack it first"
         }
-        _ => return csv::read(input, &head, &options.limits),
+        _ => return csv::read(input, &head, options),
     };
     Err(ReadError::new(ReadErrorKind::Unsupported, format!("the input is {foreign}")))
 }

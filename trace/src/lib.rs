@@ -14,12 +14,20 @@ mod csv;
 mod entry;
 mod error;
 mod input;
+mod pickle;
+mod recording;
 mod row;
+mod snapshot;
 mod trace;
+mod warning;
 
 pub use crate::csv::RowWriter;
 pub use crate::entry::Entry;
 pub use crate::error::{ReadError, ReadErrorKind};
 pub use crate::input::{Limits, ReadOptions};
+pub use crate::recording::{
+    Frame, MemoryState, RecordedBlock, RecordedOom, RecordedSegment, Recording, Stack,
+};
 pub use crate::row::{Batch, BlockSlot, FenceSlot, GraphSlot, Op, PoolSlot, Row, StreamSlot};
-pub use crate::trace::{Trace, Warning};
+pub use crate::trace::Trace;
+pub use crate::warning::Warning;

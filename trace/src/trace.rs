@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::{fmt, path::Path};
 
-use crate::{ReadError, ReadErrorKind, ReadOptions, Row, StreamSlot};
+use crate::{ReadError, ReadErrorKind, ReadOptions, Recording, Row, StreamSlot, Warning};
 
 /// A checked sequence of allocator calls. Replaying it needs no look-ups: each id is an index into a
 /// table of [`block_slots`](Self::block_slots) entries, and likewise for the other kinds.
@@ -19,6 +19,7 @@ pub struct Trace {
     pub(crate) peak_requested_bytes: u64,
     pub(crate) steps: usize,
     pub(crate) warnings: Vec<Warning>,
+    pub(crate) recording: Option<Box<Recording>>,
 }
 
 impl Trace {
@@ -34,7 +35,7 @@ impl Trace {
         Self::read_with(file, options)
     }
 
-    /// Reads a trace, gzipped or not. The input needs no buffering.
+    /// Reads our CSV or a PyTorch memory snapshot, gzipped or not. The input needs no buffering.
     pub fn read(input: impl Read) -> Result<Self, ReadError> {
         Self::read_with(input, &ReadOptions::default())
     }
@@ -98,6 +99,11 @@ impl Trace {
     pub fn warnings(&self) -> &[Warning] {
         &self.warnings
     }
+
+    /// How PyTorch fared, if this trace is from one of its snapshots.
+    pub fn recording(&self) -> Option<&Recording> {
+        self.recording.as_deref()
+    }
 }
 
 impl fmt::Debug for Trace {
@@ -107,36 +113,5 @@ impl fmt::Debug for Trace {
             .field("peak_requested_bytes", &self.peak_requested_bytes)
             .field("warnings", &self.warnings)
             .finish_non_exhaustive()
-    }
-}
-
-/// Something about a trace that does not stop it from being read. It prints as a sentence or two.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Warning {
-    /// Several streams are at work and nothing says when any of it completes.
-    NoCompletions {
-        /// How many streams.
-        streams: usize,
-    },
-    /// The file ends in the middle of a line, which was left out.
-    CutLastLine {
-        /// That line.
-        line: u32,
-    },
-}
-
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoCompletions { streams } => write!(
-                f,
-                "the trace uses {streams} streams and never says when their work completes, so replay \
-                 cannot pass memory between them without waiting and may overstate what is needed"
-            ),
-            Self::CutLastLine { line } => {
-                write!(f, "line {line} is cut short, as when a recording job is killed, and was left out")
-            }
-        }
     }
 }

@@ -36,7 +36,8 @@ impl<'a> Lines<'a> {
     /// Moves to the next line that is neither blank nor a comment. False at the end.
     pub(super) fn advance_to_content(&mut self) -> Result<bool, ReadError> {
         while self.advance()? {
-            if !matches!(self.text().trim_ascii_start().first(), None | Some(b'#')) {
+            let text = self.text().trim_ascii_start();
+            if !text.is_empty() && !is_comment(text) {
                 return Ok(true);
             }
         }
@@ -65,6 +66,17 @@ impl<'a> Lines<'a> {
         }
         Ok(true)
     }
+}
+
+/// Whether a line, or its first cell, is a comment. A spreadsheet's error value begins like one, and so
+/// does a header whose first column numbers the rows.
+#[inline]
+pub(super) fn is_comment(text: &[u8]) -> bool {
+    const LOOKALIKES: [&str; 10] =
+        ["#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#,op,", "#;op;", "#\top\t"];
+    let begins =
+        |with: &str| text.get(..with.len()).is_some_and(|start| start.eq_ignore_ascii_case(with.as_bytes()));
+    text.starts_with(b"#") && !LOOKALIKES.into_iter().any(begins)
 }
 
 /// The cells of one row.

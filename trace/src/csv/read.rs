@@ -3,24 +3,27 @@
 use std::io::{BufRead, BufReader};
 
 use super::columns::{Column, Header};
-use super::lines::{Cells, Lines};
+use super::lines::{Cells, Lines, is_comment};
 use super::utf16::Narrowed;
 use super::{VERSION, number};
 use crate::builder::Builder;
 use crate::error::quoted;
-use crate::{Entry, Limits, ReadError, ReadErrorKind, Trace, Warning};
+use crate::{Entry, ReadError, ReadErrorKind, ReadOptions, Trace, Warning};
 
 /// Reads CSV whose first bytes are `head`.
-pub(crate) fn read(input: &mut dyn BufRead, head: &[u8], limits: &Limits) -> Result<Trace, ReadError> {
+pub(crate) fn read(input: &mut dyn BufRead, head: &[u8], options: &ReadOptions) -> Result<Trace, ReadError> {
     match Narrowed::detect(head) {
-        Some(unit) => read_lines(Lines::new(&mut BufReader::new(Narrowed::new(input, unit))), limits),
-        None => read_lines(Lines::new(input), limits),
+        Some(unit) => read_lines(Lines::new(&mut BufReader::new(Narrowed::new(input, unit))), options),
+        None => read_lines(Lines::new(input), options),
     }
 }
 
-fn read_lines(mut lines: Lines<'_>, limits: &Limits) -> Result<Trace, ReadError> {
+fn read_lines(mut lines: Lines<'_>, options: &ReadOptions) -> Result<Trace, ReadError> {
     let (header, mut cells) = Header::find(&mut lines)?;
-    let mut builder = Builder::new(limits);
+    let mut builder = Builder::new(&options.limits);
+    if options.device.is_some() {
+        builder.warn(Warning::DeviceIgnored);
+    }
     let mut version = 1;
     while lines.advance_to_content()? {
         let line = lines.number;
@@ -51,6 +54,9 @@ fn read_lines(mut lines: Lines<'_>, limits: &Limits) -> Result<Trace, ReadError>
             }
             Meaning::Entry(entry) => builder.push(line, entry).map_err(|error| error.at(line))?,
         }
+    }
+    if builder.row_count() == 0 {
+        builder.warn(Warning::NoRows);
     }
     Ok(builder.finish())
 }
@@ -86,7 +92,7 @@ impl<'a> RowReader<'a> {
     }
 
     fn meaning(&mut self) -> Result<Meaning, ReadError> {
-        if self.cells.get(0).starts_with(b"#") {
+        if is_comment(self.cells.get(0)) {
             return Ok(Meaning::Nothing);
         }
         if let Some(extra) = (self.header.width..self.cells.len()).find(|&at| !self.cells.get(at).is_empty())
@@ -104,7 +110,7 @@ impl<'a> RowReader<'a> {
         name.make_ascii_lowercase();
         match &*name {
             b"" if self.is_blank() => Ok(Meaning::Nothing),
-            b"" => Err(ReadError::malformed("`op` is empty")),
+            b"" => Err(ReadError::malformed("`op` is empty in a row that has other values")),
             b"op" => self.repeated_header(),
             b"version" => self.required(Column::Id).map(Meaning::Version),
             name => self.entry(name)?.map(Meaning::Entry).ok_or_else(|| unknown_op(op)),

@@ -1,6 +1,10 @@
 //! The trace formats, read and written through the public API.
 
 mod csv;
+mod limits;
+mod pickle;
+mod snapshot;
+mod spreadsheet;
 
 use std::io::Write;
 
