@@ -1,0 +1,109 @@
+//! Events: snapshots of a stream's work.
+
+use std::time::Instant;
+
+use crate::abi::Handle;
+use crate::clock::Clock;
+use crate::context::Device;
+use crate::driver::Driver;
+use crate::status::{Result, require, violation};
+use crate::work::Work;
+
+const DISABLE_TIMING: u32 = 2;
+const WAIT_EXTERNAL: u32 = 1;
+
+#[derive(Clone)]
+pub enum Snapshot {
+    Never,
+    Recorded {
+        work: Clock,
+        at: Instant,
+    },
+    /// `nodes` counts in the capture's own lanes.
+    Captured {
+        capture: u64,
+        nodes: Clock,
+    },
+}
+
+pub struct Event {
+    pub device: Device,
+    timed: bool,
+    pub snapshot: Snapshot,
+}
+
+impl Driver {
+    pub fn create_event(&mut self, flags: u32) -> Result<Handle> {
+        require!(flags < 8, "unknown event flags {flags:#x}");
+        let device = self.current_device()?;
+        Ok(self.events.insert(Event {
+            device,
+            timed: flags & DISABLE_TIMING == 0,
+            snapshot: Snapshot::Never,
+        }))
+    }
+
+    pub fn record(&mut self, event: Handle, stream: Handle) -> Result {
+        let stream = self.usable(stream)?;
+        if self.events.get(event)?.device != self.streams[stream].device {
+            violation!(INVALID_HANDLE, "event {event:#x} and stream {stream:#x} are of different contexts");
+        }
+        self.events[event].snapshot = match &self.streams[stream].capture {
+            Some(member) => Snapshot::Captured { capture: member.capture, nodes: member.nodes.clone() },
+            None => {
+                self.follow(stream, &Clock::default());
+                Snapshot::Recorded { work: self.streams[stream].work.clone(), at: Instant::now() }
+            }
+        };
+        Ok(())
+    }
+
+    /// What the host waits for or asks about when it names an event.
+    pub fn work_before(&mut self, event: Handle) -> Result<Clock> {
+        match self.events.get(event)?.snapshot.clone() {
+            Snapshot::Never => Ok(Clock::default()),
+            Snapshot::Recorded { work, .. } => Ok(work),
+            Snapshot::Captured { capture, .. } => {
+                self.invalidate(capture);
+                violation!(CAPTURED_EVENT, "event {event:#x} was last recorded inside a capture")
+            }
+        }
+    }
+
+    pub fn wait_event(&mut self, stream: Handle, event: Handle, flags: u32) -> Result {
+        require!(flags <= WAIT_EXTERNAL, "unknown wait flags {flags:#x}");
+        let stream = self.usable(stream)?;
+        let capturing = self.streams[stream].capture.as_ref().map(|member| member.capture);
+        match (self.events.get(event)?.snapshot.clone(), capturing) {
+            (Snapshot::Captured { capture, nodes }, _) => return self.join_capture(stream, capture, &nodes),
+            (_, Some(_)) if flags == WAIT_EXTERNAL => return self.submit(stream, Work::Wait(event)),
+            (_, Some(capture)) => {
+                self.invalidate(capture);
+                violation!(
+                    STREAM_CAPTURE_ISOLATION,
+                    "a capturing stream waits for an event outside its capture"
+                )
+            }
+            (Snapshot::Recorded { work, .. }, None) => self.follow(stream, &work),
+            (Snapshot::Never, None) => {}
+        }
+        Ok(())
+    }
+
+    /// The host time between the two records: work takes effect as it is queued.
+    pub fn elapsed_ms(&mut self, start: Handle, end: Handle) -> Result<f32> {
+        let mut time = |event| {
+            let work = self.work_before(event)?;
+            let Event { timed: true, snapshot: Snapshot::Recorded { at, .. }, .. } = self.events[event]
+            else {
+                violation!(
+                    INVALID_HANDLE,
+                    "event {event:#x} has no time: it is untimed or was never recorded"
+                );
+            };
+            self.query(&work).map(|()| at)
+        };
+        let (start, end) = (time(start)?, time(end)?);
+        Ok(end.saturating_duration_since(start).as_secs_f32() * 1e3)
+    }
+}
