@@ -37,6 +37,16 @@ pub struct AccessDesc {
     pub flags: u32,
 }
 
+/// `CUlaunchConfig`, up to its attributes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct LaunchConfig {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared: u32,
+    pub stream: Handle,
+}
+
 const _: () = assert!(size_of::<AllocationProp>() == 32 && size_of::<AccessDesc>() == 12);
 
 /// `CUhostFn`.

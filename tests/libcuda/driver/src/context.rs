@@ -84,17 +84,17 @@ impl Driver {
 
     pub fn attribute(&self, attribute: u32) -> Result<i32> {
         Ok(match attribute {
-            1..=3 => 1024,                   // threads in a block
-            4 => 64,                         // block depth
-            5 => i32::MAX,                   // grid width
-            6 | 7 => 65535,                  // grid height and depth
-            8 => 48 << 10,                   // shared memory in a block
-            10 => 32,                        // warp size
-            16 => 108,                       // multiprocessors
-            39 => 2048,                      // threads in a multiprocessor
-            41 | 103 | 115 => 1,             // unified addressing, POSIX export, memory pools
-            75 => 8,                         // compute capability, major
-            102 => self.settings.vmm.into(), // virtual memory management
+            1..=3 => 1024,                            // threads in a block
+            4 => 64,                                  // block depth
+            5 => i32::MAX,                            // grid width
+            6 | 7 => 65535,                           // grid height and depth
+            8 => 48 << 10,                            // shared memory in a block
+            10 => 32,                                 // warp size
+            16 => 108,                                // multiprocessors
+            39 => 2048,                               // threads in a multiprocessor
+            41 | 103 | 115 => 1,                      // unified addressing, POSIX export, memory pools
+            75 => self.settings.compute_major.into(), // compute capability, major
+            102 => self.settings.vmm.into(),          // virtual memory management
             110 | 116 => self.settings.rdma.into(),
             _ if (1..=160).contains(&attribute) => 0,
             _ => refuse!(INVALID_VALUE),

@@ -33,6 +33,7 @@ pub struct Settings {
     pub address_space: u64,
     /// Bytes that other processes hold, by device.
     pub taken: [u64; MAX_DEVICES],
+    pub compute_major: u8,
     pub vmm: bool,
     pub rdma: bool,
     pub peer_access: bool,
@@ -51,6 +52,7 @@ impl Default for Settings {
             granularity: 2 << 20,
             address_space: u64::MAX,
             taken: [0; MAX_DEVICES],
+            compute_major: 8,
             vmm: true,
             rdma: true,
             peer_access: true,
@@ -118,6 +120,7 @@ impl Driver {
             ("address_space", None) => settings.address_space = number(value)?,
             ("taken", None) => settings.taken.fill(number(value)?),
             ("taken", Some(device)) => settings.taken[device] = number(value)?,
+            ("compute_major", None) => settings.compute_major = number(value)? as u8,
             ("vmm", None) => settings.vmm = switch()?,
             ("rdma", None) => settings.rdma = switch()?,
             ("peer_access", None) => settings.peer_access = switch()?,

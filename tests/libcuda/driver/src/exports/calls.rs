@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use crate::abi::{AccessDesc, AllocationProp, Handle, HostFn, Location, Ptr};
+use crate::abi::{AccessDesc, AllocationProp, Handle, HostFn, LaunchConfig, Location, Ptr};
 use crate::callbacks::{Callback, UserObject};
 use crate::capture::Mode;
 use crate::clock::Clock;
@@ -255,6 +255,13 @@ calls! { d;
             refuse!(NOT_SUPPORTED);
         }
         d.launch(function, [grid_x, grid_y, grid_z], [block_x, block_y, block_z], stream, &arguments)
+    }
+    Context cuLaunchKernelEx(config: Ptr<LaunchConfig>, function: Handle, arguments: Ptr<usize>, extra: usize) {
+        if extra != 0 {
+            refuse!(NOT_SUPPORTED);
+        }
+        let LaunchConfig { grid, block, stream, .. } = config.get()?;
+        d.launch(function, grid, block, stream, &arguments)
     }
 }
 

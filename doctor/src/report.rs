@@ -1,0 +1,213 @@
+//! What the doctor found. Its JSON form has these names.
+
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+
+/// The whole examination.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The version of vmheap.
+    pub version: &'static str,
+    /// False while stages remain, so that a report saved along the way says so.
+    pub finished: bool,
+    /// Why no GPU was examined, if none was.
+    pub no_gpu: Option<String>,
+    /// The driver, if one could be loaded.
+    pub driver: Option<DriverInfo>,
+    /// The device examined.
+    pub device: Option<DeviceInfo>,
+    /// The driver behaviour that the allocator relies on.
+    pub conformance: Vec<Finding>,
+    /// The cost model's prices.
+    pub prices: Option<Prices>,
+    /// One trace on each allocator.
+    pub replays: Vec<Replay>,
+    /// What the driver did where its documentation is silent.
+    pub probes: Vec<Finding>,
+    /// What the driver did with calls that break its rules. These have no bearing on health.
+    pub provocations: Vec<Finding>,
+    /// Stages that could not be carried out.
+    pub errors: Vec<String>,
+}
+
+impl Report {
+    /// Whether nothing failed. Having no GPU is not a failure.
+    pub fn is_healthy(&self) -> bool {
+        let failed = |finding: &Finding| matches!(finding.outcome, Outcome::Failed(_));
+        let broke =
+            |replay: &Replay| replay.wrong_words > 0 || matches!(replay.ending, Ending::Failed { .. });
+        self.errors.is_empty()
+            && !self.conformance.iter().chain(&self.probes).any(failed)
+            && !self.replays.iter().any(broke)
+    }
+}
+
+/// The CUDA driver.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DriverInfo {
+    /// The newest CUDA that it supports, such as `12.8`.
+    pub cuda_version: String,
+    /// The first line of the kernel module's version file, which names the driver's release.
+    pub kernel_module: Option<String>,
+    /// How many devices it shows.
+    pub devices: u32,
+}
+
+/// One GPU.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its number among the visible devices.
+    pub ordinal: u32,
+    /// Its model.
+    pub name: String,
+    /// Major and minor.
+    pub compute_capability: (u32, u32),
+    /// Its memory.
+    pub total_bytes: u64,
+    /// What was free when the examination began.
+    pub free_bytes: u64,
+    /// Whether it has virtual memory management, without which vmheap cannot run.
+    pub vmm: bool,
+    /// The smallest physical allocation.
+    pub granularity: u64,
+    /// The one that the driver prefers.
+    pub recommended_granularity: u64,
+    /// Whether that memory can be RDMA-capable.
+    pub rdma: bool,
+    /// Whether it can be exported as a file descriptor.
+    pub posix_export: bool,
+    /// Whether it can be exported as a fabric handle.
+    pub fabric_export: bool,
+    /// Whether `cuMemAllocAsync` works.
+    pub memory_pools: bool,
+    /// The devices that can reach its memory.
+    pub peers: Vec<u32>,
+}
+
+/// One check or probe.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What was tried.
+    pub name: String,
+    /// What came of it.
+    #[serde(flatten)]
+    pub outcome: Outcome,
+}
+
+impl Finding {
+    pub(crate) fn new(name: &str, result: Result<Outcome>) -> Self {
+        let outcome = result.unwrap_or_else(|error| match error {
+            Error::NotApplicable(reason) => Outcome::Skipped(reason),
+            error => Outcome::Failed(error.to_string()),
+        });
+        Self { name: name.into(), outcome }
+    }
+}
+
+/// What came of a check or probe.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "outcome", content = "detail", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The check holds.
+    Passed,
+    /// What the probe saw.
+    Observed(String),
+    /// What went wrong.
+    Failed(String),
+    /// Why it was not run.
+    Skipped(String),
+}
+
+/// What the planner's steps cost on this machine.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Prices {
+    /// A value for `FLAGS_vmm_prices`, in microseconds. Its `map` includes setting access.
+    pub flag: String,
+    /// The handle size whose idle timings the flag has.
+    pub chunk_bytes: u64,
+    /// A copy of 512 bytes, queued among others.
+    pub copy_us: f64,
+    /// What each GiB adds to that.
+    pub copy_us_per_gib: f64,
+    /// By handle size and load.
+    pub timings: Vec<Timing>,
+}
+
+/// Median wall-clock microseconds for each call on one handle.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The handle's size.
+    pub handle_bytes: u64,
+    /// Whether a long kernel was running that did not touch the memory.
+    pub busy: bool,
+    /// `cuMemCreate`.
+    pub create_us: f64,
+    /// `cuMemMap`.
+    pub map_us: f64,
+    /// `cuMemSetAccess`.
+    pub set_access_us: f64,
+    /// `cuMemUnmap`.
+    pub unmap_us: f64,
+    /// `cuMemRelease`.
+    pub release_us: f64,
+}
+
+/// A trace's run on one allocator.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Replay {
+    /// Which allocator.
+    pub allocator: String,
+    /// How it ended. The figures compare only between runs that completed.
+    #[serde(flatten)]
+    pub ending: Ending,
+    /// How many rows were run.
+    pub rows: u64,
+    /// The most bytes live at once.
+    pub peak_requested_bytes: u64,
+    /// The most physical memory held at once.
+    pub peak_reserved_bytes: u64,
+    /// Blocks whose contents were checked before they were freed.
+    pub verified_blocks: u64,
+    /// Words that had changed. Anything but 0 is corruption.
+    pub wrong_words: u64,
+    /// Wall-clock time, kernels included.
+    pub seconds: f64,
+    /// The part of it spent in calls that allocate and free.
+    pub seconds_in_allocator: f64,
+}
+
+/// How a replay ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(tag = "ending", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Ending {
+    /// Every row was run.
+    #[default]
+    Completed,
+    /// A block did not fit.
+    OutOfMemory {
+        /// Its line in the trace.
+        line: u32,
+    },
+    /// It was stopped at the time limit.
+    OutOfTime,
+    /// The allocator cannot run here.
+    Skipped {
+        /// Why.
+        reason: String,
+    },
+    /// A call failed.
+    Failed {
+        /// Which, and how.
+        reason: String,
+    },
+}
