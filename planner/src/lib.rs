@@ -1,1 +1,44 @@
 //! Address bookkeeping and compaction planning for vmheap.
+//!
+//! This crate is internal: use `vmheap`. It has no driver, lock, clock or I/O. What the driver
+//! knows comes in as values, and what the driver should do goes out as a [`Plan`].
+//!
+//! Each layer uses only those before it:
+//!
+//! | Layer | Modules |
+//! |---|---|
+//! | vocabulary | `units`, `timeline`, `cost`, `plan` |
+//! | books | `arena` (spans, bins, chunks), `space` (all arenas under one capacity), `policy` |
+//! | questions | `fit`, `predictor`, `shortage` |
+//! | planning | `window` (grow and remap), `copy` (move live blocks), `shed` (give back), `route` and `gather` (which of them) |
+//! | judging | [`check`], which shares no logic with planning |
+
+#![forbid(unsafe_code)]
+
+mod arena;
+pub mod check;
+mod copy;
+mod cost;
+mod fit;
+mod gather;
+mod plan;
+mod policy;
+mod predictor;
+mod route;
+mod shed;
+mod shortage;
+mod space;
+mod timeline;
+mod units;
+mod window;
+
+pub use arena::{Arena, Backing, BlockFlags, BrokenInvariant, Span, State, Ties, Use};
+pub use cost::{Cost, Prices};
+pub use plan::{Move, Plan, Step};
+pub use policy::Policy;
+pub use predictor::{Evidence, Verdict};
+pub use route::{Request, Route};
+pub use shortage::{Obstacle, Shortage};
+pub use space::{BlockId, Freed, Rules, Space};
+pub use timeline::{Epoch, Mark, Marks, StreamId, Timeline};
+pub use units::{ALIGNMENT, ArenaId, Bytes, ChunkId, Extent, Offset, PoolId, Slot, Slots, SpanId, round_size};

@@ -1,0 +1,159 @@
+//! Edits by address, which is how plans speak. None is on the hot path.
+
+use super::{Arena, BlockFlags, Span, State};
+use crate::timeline::{Epoch, Mark, StreamId, Timeline};
+use crate::units::{Bytes, Extent, Offset, Slot, Slots, SpanId};
+
+impl Arena {
+    /// The span that holds `offset`, found by walking up from the nearest landmark that is still true.
+    fn locate(&mut self, offset: Offset) -> SpanId {
+        let slot = (offset / self.chunk) as usize;
+        self.landmarks.resize(self.landmarks.len().max(slot + 1), SpanId::NONE);
+        let is_true = |&(slot, id): &(usize, &SpanId)| {
+            let bounds = Slots::at(Slot(slot as u32), 1).extent(self.chunk);
+            self.spans.get(*id).is_some_and(|it| it.size > 0 && it.offset <= offset && it.extent().overlaps(bounds))
+        };
+        let nearest = self.landmarks[..=slot].iter().enumerate().rev().find(is_true);
+        let mut id = nearest.map_or(self.spans.first(), |(_, id)| *id);
+        while self.spans[id].extent().end <= offset {
+            self.landmarks[(self.spans[id].offset / self.chunk) as usize] = id;
+            id = self.spans[id].next;
+        }
+        self.landmarks[slot] = id;
+        id
+    }
+
+    /// The spans that overlap `extent`.
+    pub(crate) fn overlapping(&mut self, extent: Extent) -> impl Iterator<Item = (SpanId, &Span)> {
+        let first = self.locate(extent.start);
+        self.spans.iter_from(first).take_while(move |(_, span)| span.offset < extent.end)
+    }
+
+    /// Enters a gap or free span in its bins as it is, without merging.
+    pub(super) fn index(&mut self, id: SpanId) {
+        let bins = match self.spans[id].state {
+            State::Free(mark) => &mut self.free[mark.stream.index()],
+            _ => &mut self.gaps,
+        };
+        bins.get_or_insert_default().insert(&mut self.spans, id);
+    }
+
+    fn unindex(&mut self, id: SpanId) {
+        let bins = match self.spans[id].state {
+            State::Free(mark) => &mut self.free[mark.stream.index()],
+            _ => &mut self.gaps,
+        };
+        bins.get_or_insert_default().remove(&mut self.spans, id);
+    }
+
+    /// Makes one unindexed span of `extent`, which holds only gaps or free spans. Each of those that
+    /// is free shows `seen` its mark.
+    fn cut(&mut self, extent: Extent, mut seen: impl FnMut(Mark)) -> SpanId {
+        let mut id = self.locate(extent.start);
+        self.unindex(id);
+        let below = extent.start - self.spans[id].offset;
+        if below > 0 {
+            let rest = self.spans.split(id, below);
+            self.index(std::mem::replace(&mut id, rest));
+        }
+        let mut last = self.spans[id].state;
+        loop {
+            if let State::Free(mark) = last {
+                seen(mark);
+            }
+            if self.spans[id].size >= extent.size() {
+                break;
+            }
+            let next = self.spans[id].next;
+            last = self.spans[next].state;
+            self.unindex(next);
+            self.spans.absorb_next(id);
+        }
+        if self.spans[id].size > extent.size() {
+            let rest = self.spans.split(id, extent.size());
+            self.spans[rest].state = last;
+            self.index(rest);
+        }
+        id
+    }
+
+    fn put_gap(&mut self, mut id: SpanId) {
+        let Span { prev, next, .. } = self.spans[id];
+        let is_gap = |span: Option<&Span>| span.is_some_and(|span| span.state == State::Gap);
+        if is_gap(self.spans.get(next)) {
+            self.unindex(next);
+            self.spans.absorb_next(id);
+        }
+        if is_gap(self.spans.get(prev)) {
+            self.unindex(prev);
+            self.spans.absorb_next(prev);
+            id = prev;
+        }
+        self.spans[id].state = State::Gap;
+        self.index(id);
+    }
+
+    /// Gives free bytes to `stream`, which has waited for whatever of their uses is unfinished.
+    pub(crate) fn claim(&mut self, extent: Extent, stream: StreamId, timeline: &mut Timeline) {
+        let mut epoch = Epoch::NONE;
+        let id = self.cut(extent, |mark| epoch = epoch.max(inherit(mark, stream, timeline)));
+        self.put_free(id, Mark { stream, epoch });
+    }
+
+    /// Takes free chunks out of their homes. At most one stream has unfinished uses of them.
+    pub(crate) fn vacate(&mut self, slots: Slots, stream: StreamId, timeline: &Timeline) {
+        let mut last_use = None;
+        let id = self.cut(slots.extent(self.chunk), |mark| {
+            last_use = last_use.max((!timeline.is_finished(mark)).then_some(mark));
+        });
+        self.put_gap(id);
+        slots.iter().for_each(|slot| self.chunks.vacate(slot, last_use.unwrap_or(Mark::clean(stream))));
+    }
+
+    /// Makes stale slots homes, and free to `stream`.
+    pub(crate) fn settle(&mut self, slots: Slots, stream: StreamId, timeline: &mut Timeline) {
+        let uses = slots.iter().filter_map(|slot| self.chunks.settle(slot));
+        let epoch = uses.map(|mark| inherit(mark, stream, timeline)).max().unwrap_or_default();
+        let id = self.cut(slots.extent(self.chunk), |_| {});
+        self.put_free(id, Mark { stream, epoch });
+    }
+
+    /// Takes a block off its address and gives it to `now.stream`, which has waited for all its uses.
+    /// Its bytes are free, and it has none until it is lowered.
+    pub(crate) fn lift(&mut self, block: SpanId, now: Mark, timeline: &mut Timeline) {
+        let State::Live { born, flags, padding, ties } = self.spans[block].state else { return };
+        if let Some(ties) = ties {
+            let uses = self.ties.remove(ties.index()).uses;
+            uses.iter().filter(|it| it.binds_stream()).for_each(|it| timeline.remove_user(it.stream));
+        }
+        timeline.remove_user(born.stream);
+        timeline.add_user(now.stream);
+        let stand_in = self.spans.lift(block);
+        self.spans[block].state = State::Live { born: now, flags, padding, ties: None };
+        self.put_free(stand_in, now);
+    }
+
+    /// Puts a lifted block on free bytes of its stream.
+    pub(crate) fn lower(&mut self, block: SpanId, extent: Extent) {
+        let stand_in = self.cut(extent, |_| {});
+        self.spans.lower(block, stand_in);
+    }
+
+    /// Makes a block of particular free bytes of `born.stream`.
+    pub(crate) fn take_at(&mut self, extent: Extent, requested: Bytes, born: Mark, flags: BlockFlags) -> SpanId {
+        let id = self.cut(extent, |_| {});
+        self.occupy(id, requested, born, flags);
+        id
+    }
+}
+
+/// The epoch of `stream` that follows `mark`, given that `stream` has waited for it if need be.
+fn inherit(mark: Mark, stream: StreamId, timeline: &mut Timeline) -> Epoch {
+    if mark.stream == stream {
+        mark.epoch
+    } else if timeline.is_finished(mark) {
+        Epoch::NONE
+    } else {
+        timeline.stamp(stream).epoch
+    }
+}

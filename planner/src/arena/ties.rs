@@ -1,0 +1,70 @@
+//! What ties a block down beyond its own stream. Most blocks have nothing, so it is kept aside.
+
+use smallvec::SmallVec;
+
+use crate::timeline::{Epoch, Mark, StreamId};
+
+/// An entry in an arena's table of ties.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TiesId(std::num::NonZeroU32);
+
+impl TiesId {
+    pub(super) fn new(index: usize) -> Self {
+        Self(std::num::NonZeroU32::MIN.saturating_add(index as u32))
+    }
+
+    pub(super) fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+/// Another stream's use of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Use {
+    /// Which stream.
+    pub stream: StreamId,
+    /// Its last work that touches the block, so far as declared.
+    pub last: Epoch,
+    /// It goes on using the block until the free.
+    pub until_freed: bool,
+    /// It has been made to wait for the block's own stream.
+    pub ordered: bool,
+}
+
+impl Use {
+    /// Whether the stream's number must not pass to another stream while this use stands.
+    pub(crate) fn binds_stream(&self) -> bool {
+        self.until_freed || self.ordered
+    }
+}
+
+/// A block's other streams, pins and graphs.
+#[derive(Clone, Debug, Default)]
+pub struct Ties {
+    /// One for each stream but the block's own.
+    pub uses: SmallVec<[Use; 2]>,
+    /// Guards that know its address.
+    pub pins: u32,
+    /// Graphs that know its address. They outlast the free.
+    pub holds: u32,
+}
+
+impl Ties {
+    pub(crate) fn use_by(&mut self, stream: StreamId) -> &mut Use {
+        let at = self.uses.iter().position(|it| it.stream == stream).unwrap_or_else(|| {
+            self.uses.push(Use { stream, last: Epoch::NONE, until_freed: false, ordered: false });
+            self.uses.len() - 1
+        });
+        &mut self.uses[at]
+    }
+
+    /// The declared work of the other streams.
+    pub fn marks(&self) -> impl Iterator<Item = Mark> + '_ {
+        self.uses.iter().map(|it| Mark { stream: it.stream, epoch: it.last })
+    }
+
+    /// Whether anyone relies on the block's address.
+    pub fn is_fixed(&self) -> bool {
+        self.pins > 0 || self.holds > 0 || self.uses.iter().any(|it| it.until_freed)
+    }
+}

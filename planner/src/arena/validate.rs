@@ -1,0 +1,96 @@
+//! Recounts an arena's books.
+
+use super::{Arena, Backing, BlockFlags, Residence, State, key_of};
+use crate::units::{ALIGNMENT, SpanId};
+
+/// The books contradict themselves. That is always a bug in vmheap.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct BrokenInvariant(pub &'static str);
+
+impl BrokenInvariant {
+    /// An error that names `invariant`, unless it holds.
+    pub fn unless(holds: bool, invariant: &'static str) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self(invariant)) }
+    }
+}
+
+impl Arena {
+    pub(crate) fn validate(&self) -> Result<(), BrokenInvariant> {
+        self.validate_spans()?;
+        self.validate_chunks()
+    }
+
+    fn validate_spans(&self) -> Result<(), BrokenInvariant> {
+        let ensure = BrokenInvariant::unless;
+        let (mut end, mut prev, mut count) = (0, SpanId::NONE, 0);
+        let (mut live, mut awaiting, mut movable, mut tied, mut indexed) = (0, 0, 0, 0, 0);
+        for (id, span) in self.spans() {
+            ensure(span.offset == end && span.prev == prev, "spans tile the range")?;
+            ensure(span.size > 0 && span.size % ALIGNMENT == 0, "spans are aligned")?;
+            let before = self.spans.get(prev).map(|span| span.state);
+            let is_gap = span.state == State::Gap;
+            let slots = span.extent().touched_slots(self.chunk);
+            let used_slots = slots.iter().take_while(|&slot| !is_gap || slot < self.chunks.frontier());
+            for slot in used_slots {
+                ensure(matches!(self.backing(slot), Backing::Home(_)) != is_gap, "exactly the gaps lack homes")?;
+            }
+            let bins = match span.state {
+                State::Gap => {
+                    ensure(before != Some(State::Gap), "no two gaps touch")?;
+                    ensure(slots.extent(self.chunk) == span.extent(), "gaps are whole slots")?;
+                    Some(self.gaps.as_deref())
+                }
+                State::Free(mark) => {
+                    let touches = matches!(before, Some(State::Free(other)) if other.stream == mark.stream);
+                    ensure(self.shared || !touches, "a lone stream's free spans do not touch")?;
+                    Some(self.free_spans(mark.stream))
+                }
+                State::Live { flags, .. } => {
+                    live += span.size;
+                    movable += u64::from(flags.contains(BlockFlags::MOVABLE));
+                    None
+                }
+                State::Awaiting { .. } => {
+                    awaiting += span.size;
+                    None
+                }
+            };
+            if let Some(bins) = bins {
+                let found = bins.and_then(|bins| bins.first_from(&self.spans, key_of(&self.spans, id)));
+                ensure(found == Some(id), "free spans and gaps are in their bins")?;
+                indexed += 1;
+            }
+            tied += usize::from(self.ties(span).is_some());
+            (end, prev, count) = (span.extent().end, id, count + 1);
+        }
+        let binned: usize = self.all_free_spans().map(|(_, bins)| bins.descending(&self.spans).count()).sum();
+        ensure(end == u64::from(self.slot_count) * self.chunk, "spans reach the end of the range")?;
+        ensure(count == self.spans.count(), "every span is in the list")?;
+        ensure(binned + self.gaps().count() == indexed, "bins hold nothing else")?;
+        ensure(tied == self.ties.len(), "every tie has its block")?;
+        ensure((live, awaiting, movable) == (self.live, self.awaiting, self.movable_blocks), "the totals add up")
+    }
+
+    fn validate_chunks(&self) -> Result<(), BrokenInvariant> {
+        let ensure = BrokenInvariant::unless;
+        let (mut homes, mut stale, mut spare) = (0, 0, 0);
+        for (id, chunk) in self.chunks.iter() {
+            match chunk.residence {
+                Residence::Home(slot) => {
+                    ensure(self.backing(slot) == Backing::Home(id), "a chunk's home names it")?;
+                    homes += 1;
+                }
+                Residence::Homeless(_) => spare += usize::from(chunk.stale_slots().len() == 0),
+            }
+            for slot in chunk.stale_slots() {
+                let names_it = matches!(self.backing(slot), Backing::Stale { chunk, .. } if chunk == id);
+                ensure(names_it, "a chunk's stale slots name it")?;
+                stale += 1;
+            }
+        }
+        ensure(self.mappings().count() == (homes + stale) as usize, "every mapping has its chunk")?;
+        ensure((homes, stale) == (self.chunks.home_count(), self.stale_count()), "the slot counts add up")?;
+        ensure(spare == self.chunks.spare().len(), "exactly the chunks with no address are spare")
+    }
+}

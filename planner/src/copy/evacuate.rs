@@ -1,0 +1,140 @@
+//! Moving blocks into holes elsewhere: to clear a window where it is, or to empty a few chunks.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use super::layout::{Draft, Kind, Layout, Piece, best_of};
+use crate::plan::Move;
+use crate::units::{Bytes, Extent, Offset};
+
+/// Size, address, and the index of the piece that it lies in.
+type Hole = (Bytes, Offset, usize);
+
+/// Places blocks, largest first, by best fit among the holes that `is_open` accepts.
+/// If one does not fit, `holes` and `draft` are as they were.
+fn place<'a>(
+    layout: &Layout,
+    blocks: impl Iterator<Item = &'a Piece>,
+    holes: &mut BTreeSet<Hole>,
+    is_open: impl Fn(&Hole) -> bool,
+    draft: &mut Draft,
+) -> Option<()> {
+    let mut blocks: Vec<_> = blocks.filter(|piece| piece.kind == Kind::Movable).collect();
+    blocks.sort_unstable_by_key(|block| (Reverse(block.extent.size()), block.extent.start));
+    let mut taken: Vec<(Hole, Bytes)> = Vec::new();
+    let rest_of = |(size, start, index): Hole, used: Bytes| (size - used, start + used, index);
+    for block in &blocks {
+        let size = block.extent.size();
+        let hole = loop {
+            let Some(&hole) = holes.range((size, 0, 0)..).next() else {
+                for &(hole, used) in taken.iter().rev() {
+                    holes.remove(&rest_of(hole, used));
+                    holes.insert(hole);
+                }
+                return None;
+            };
+            holes.remove(&hole);
+            if is_open(&hole) {
+                break hole;
+            }
+        };
+        if hole.0 > size {
+            holes.insert(rest_of(hole, size));
+        }
+        taken.push((hole, size));
+    }
+    for (block, ((_, start, index), size)) in blocks.into_iter().zip(taken) {
+        draft.holes.push(index);
+        draft.moves.push(Move::new(block.span, block.extent, start));
+        draft.micros += layout.prices.copying(1, size);
+    }
+    Some(())
+}
+
+/// Clears the addresses whose blocks are cheapest to move. It takes no mapping.
+pub(super) fn clear_window(layout: &Layout) -> Option<Draft> {
+    let pieces = &layout.pieces;
+    (layout.free >= layout.size).then_some(())?;
+    let largest_hole = layout.holes().map(|(_, hole)| hole.size()).max()?;
+    let can_clear = |it: &Piece| it.kind == Kind::Hole || it.kind == Kind::Movable && it.extent.size() <= largest_hole;
+
+    let mut starts = Vec::new();
+    let (mut end, mut blocks, mut bytes) = (0, 0, 0);
+    for (start, first) in pieces.iter().enumerate() {
+        end = end.max(start);
+        let reach = first.extent.start + layout.size;
+        while let Some(piece) = pieces.get(end).filter(|piece| piece.extent.start < reach && can_clear(piece)) {
+            if piece.kind == Kind::Movable {
+                (blocks, bytes) = (blocks + 1, bytes + piece.extent.size());
+            }
+            end += 1;
+        }
+        if end > start && pieces[end - 1].extent.end >= reach {
+            starts.push((layout.prices.copying(blocks, bytes), start));
+        }
+        if end > start && first.kind == Kind::Movable {
+            (blocks, bytes) = (blocks - 1, bytes - first.extent.size());
+        }
+    }
+    (!starts.is_empty()).then_some(())?;
+
+    let all_holes: BTreeSet<Hole> = layout.holes().map(|(index, hole)| (hole.size(), hole.start, index)).collect();
+    best_of(layout, starts, |start| {
+        let window = Extent::at(pieces[start].extent.start, layout.size);
+        let inside = start..start + pieces[start..].partition_point(|piece| piece.extent.start < window.end);
+        let (mut holes, last) = (all_holes.clone(), inside.end - 1);
+        if pieces[last].kind == Kind::Hole && pieces[last].extent.end > window.end {
+            holes.insert((pieces[last].extent.end - window.end, window.end, last));
+        }
+        let cleared = inside.clone().filter(|&index| pieces[index].kind == Kind::Hole).collect();
+        let mut draft = Draft { holes: cleared, in_place: Some(window), ..Draft::default() };
+        let is_outside = |&(size, start, _): &Hole| !Extent::at(start, size).overlaps(window);
+        place(layout, pieces[inside].iter(), &mut holes, is_outside, &mut draft).map(|()| draft)
+    })
+}
+
+/// Empties the chunks that are cheapest to empty, into the holes of other partly used ones.
+pub(super) fn empty_chunks(layout: &Layout) -> Option<Draft> {
+    let wanted = layout.deficit().div_ceil(layout.chunk);
+    (layout.supply.remap && wanted > 0).then_some(())?;
+    let clusters = layout.clusters();
+    let price = |at: usize| {
+        layout.prices.copying(clusters[at].blocks, clusters[at].used) / f64::from(clusters[at].slots.count())
+    };
+    let mut order: Vec<_> = (0..clusters.len()).filter(|&at| clusters[at].is_movable).map(|at| (price(at), at)).collect();
+    order.sort_by(|a, b| a.0.total_cmp(&b.0));
+
+    let mut holes = BTreeSet::from_iter(clusters.iter().flat_map(|cluster| {
+        let bounds = cluster.slots.extent(layout.chunk);
+        layout.around(cluster).filter(|(_, piece)| piece.kind == Kind::Hole).map(move |(index, piece)| {
+            let start = piece.extent.start.max(bounds.start);
+            (piece.extent.end.min(bounds.end) - start, start, index)
+        })
+    }));
+    let cluster_at = |offset| clusters.partition_point(|it| it.slots.extent(layout.chunk).end <= offset);
+    // Holes in the chunks that are next in line are not filled, or those would have to be passed over.
+    let (mut closed, mut filled) = (vec![false; clusters.len()], vec![false; clusters.len()]);
+    let (mut emptied, mut in_line, mut next) = (0, 0, 0);
+    let mut draft = Draft { micros: layout.mapping_price(layout.size.div_ceil(layout.chunk)), ..Draft::default() };
+    for &(_, at) in &order {
+        while let Some(&(_, ahead)) = order.get(next).filter(|_| emptied + in_line < wanted) {
+            closed[ahead] = !filled[ahead];
+            in_line += if filled[ahead] { 0 } else { u64::from(clusters[ahead].slots.count()) };
+            next += 1;
+        }
+        if !closed[at] {
+            continue;
+        }
+        let (cluster, placed) = (&clusters[at], draft.moves.len());
+        in_line -= u64::from(cluster.slots.count());
+        let blocks = layout.pieces[cluster.pieces.clone()].iter();
+        if place(layout, blocks, &mut holes, |hole| !closed[cluster_at(hole.1)], &mut draft).is_some() {
+            draft.moves[placed..].iter().for_each(|motion| filled[cluster_at(motion.to)] = true);
+            emptied += u64::from(cluster.slots.count());
+        }
+        if emptied >= wanted {
+            return Some(draft);
+        }
+    }
+    None
+}

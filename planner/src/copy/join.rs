@@ -1,0 +1,66 @@
+//! The strategy that always works when every block can move: shift partly used chunks, blocks and
+//! all, side by side into unused addresses, and slide them there.
+//!
+//! A slide cannot cross a gap, so without this the free bytes at the ends of many islands could
+//! never be put together.
+
+use super::layout::{Cluster, Draft, Kind, Layout};
+use super::slide::{Packer, maps_to_finish};
+use crate::arena::Backing;
+use crate::units::{Bytes, Extent, Slot, Slots};
+use crate::window::Evict;
+
+pub(super) fn draft(layout: &Layout) -> Option<Draft> {
+    (layout.supply.remap && layout.space.rules.late_unmap && layout.deficit() > 0).then_some(())?;
+    let stranded = |cluster: &Cluster| cluster.slots.extent(layout.chunk).size() - cluster.used;
+    let mut clusters = layout.clusters();
+    clusters.retain(|cluster| cluster.is_movable && stranded(cluster) > 0);
+    let used_per_gain = |cluster: &Cluster| cluster.used as f64 / stranded(cluster) as f64;
+    clusters.sort_by(|a, b| used_per_gain(a).total_cmp(&used_per_gain(b)));
+    let site = longest_vacancy(layout)?;
+    // The slide may give up one chunk's worth of small holes.
+    [layout.deficit(), layout.deficit() + layout.chunk].into_iter().find_map(|wanted: Bytes| {
+        let mut gained = 0;
+        let needed = clusters.iter().take_while(|cluster| {
+            let is_needed = gained < wanted;
+            gained += stranded(cluster);
+            is_needed
+        });
+        join(layout, needed, site)
+    })
+}
+
+fn join<'a>(layout: &Layout, clusters: impl Iterator<Item = &'a Cluster>, site: Slots) -> Option<Draft> {
+    let mut draft = Draft::default();
+    let mut packer = Packer::new(layout, site.extent(layout.chunk).start);
+    let mut joined = Slots::at(site.start, 0);
+    for cluster in clusters {
+        let to = Slots::at(joined.end, cluster.slots.count());
+        let [old, new] = [cluster.slots, to].map(|slots| slots.extent(layout.chunk).start);
+        for (index, piece) in layout.around(cluster) {
+            match piece.kind {
+                Kind::Movable => {
+                    packer.push(layout, piece.span, Extent::at(piece.extent.start - old + new, piece.extent.size()));
+                }
+                _ => draft.holes.push(index),
+            }
+        }
+        draft.shifts.push((cluster.slots, to));
+        joined.end = to.end;
+    }
+    let gap_after = u64::from(site.count().checked_sub(joined.count())?) * layout.chunk;
+    let hole = Extent { start: packer.cursor, end: joined.extent(layout.chunk).end };
+    let maps = maps_to_finish(layout, hole, Some(gap_after), layout.loose_chunks)?;
+    draft.micros = packer.micros + layout.mapping_price(maps + u64::from(joined.count()));
+    Some(Draft { moves: packer.moves, in_place: (maps == 0).then_some(hole), ..draft })
+}
+
+/// The longest range of slots that are unmapped or can be.
+fn longest_vacancy(layout: &Layout) -> Option<Slots> {
+    let is_vacant = |&slot: &Slot| match layout.arena.backing(slot) {
+        Backing::Unmapped => true,
+        Backing::Home(_) => false,
+        Backing::Stale { last_use, .. } => layout.supply.evict == Evict::All || layout.space.timeline.is_finished(last_use),
+    };
+    Slots::group((0..layout.arena.slot_count()).map(Slot).filter(is_vacant)).into_iter().max_by_key(|it| it.count())
+}

@@ -1,0 +1,168 @@
+//! An arena as a flat list, which is what the copying strategies read.
+
+use std::ops::Range;
+
+use crate::arena::{Arena, State};
+use crate::cost::Prices;
+use crate::space::Space;
+use crate::timeline::StreamId;
+use crate::units::{Bytes, Extent, Slots, SpanId};
+use crate::window::{Standing, Supply};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Gap,
+    /// Free spans that touch, all within reach.
+    Hole,
+    Movable,
+    Fixed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Piece {
+    pub(super) extent: Extent,
+    pub(super) kind: Kind,
+    /// Its span, or the first of them.
+    pub(super) span: SpanId,
+}
+
+/// Partly used chunks that blocks hold together: the least that can be emptied or shifted.
+#[derive(Clone, Debug)]
+pub(super) struct Cluster {
+    pub(super) slots: Slots,
+    /// From its first block to its last.
+    pub(super) pieces: Range<usize>,
+    pub(super) blocks: u64,
+    pub(super) used: Bytes,
+    pub(super) is_movable: bool,
+}
+
+pub(super) struct Layout<'a> {
+    pub(super) space: &'a Space,
+    pub(super) arena: &'a Arena,
+    pub(super) prices: Prices,
+    pub(super) supply: Supply,
+    pub(super) chunk: Bytes,
+    /// The span to make.
+    pub(super) size: Bytes,
+    pub(super) pieces: Vec<Piece>,
+    pub(super) free: Bytes,
+    /// The chunks that could back a gap, before any copying.
+    pub(super) loose_chunks: u64,
+}
+
+impl<'a> Layout<'a> {
+    pub(super) fn new(space: &'a Space, arena: &'a Arena, stream: StreamId, size: Bytes, supply: Supply, reach: Standing) -> Self {
+        let mut pieces: Vec<Piece> = Vec::with_capacity(arena.spans.count());
+        for (id, span) in arena.spans() {
+            let kind = match space.standing(arena, span, stream) {
+                Some(standing) if standing <= reach => Kind::Hole,
+                _ if span.state == State::Gap => Kind::Gap,
+                _ if arena.can_move(span) => Kind::Movable,
+                _ => Kind::Fixed,
+            };
+            match pieces.last_mut() {
+                Some(last) if kind == Kind::Hole && last.kind == kind => last.extent.end += span.size,
+                _ => pieces.push(Piece { extent: span.extent(), kind, span: id }),
+            }
+        }
+        let (chunk, prices) = (arena.chunk_size(), space.rules.prices);
+        let mut layout = Self { space, arena, prices, supply, chunk, size, pieces, free: 0, loose_chunks: 0 };
+        let (mut free, mut loose) = (0, u64::from(supply.spare + supply.growth));
+        for (_, hole) in layout.holes() {
+            free += hole.size();
+            loose += layout.loose_in(hole);
+        }
+        (layout.free, layout.loose_chunks) = (free, loose);
+        layout
+    }
+
+    pub(super) fn holes(&self) -> impl Iterator<Item = (usize, Extent)> {
+        self.pieces.iter().enumerate().filter(|(_, it)| it.kind == Kind::Hole).map(|(index, it)| (index, it.extent))
+    }
+
+    /// How many chunks of a hole could change home.
+    #[inline]
+    pub(super) fn loose_in(&self, hole: Extent) -> u64 {
+        if self.supply.remap && hole.size() >= self.chunk { hole.whole_slots(self.chunk).count().into() } else { 0 }
+    }
+
+    /// What the loose chunks leave for copying to find.
+    pub(super) fn deficit(&self) -> Bytes {
+        self.size.saturating_sub(self.loose_chunks * self.chunk)
+    }
+
+    pub(super) fn mapping_price(&self, chunks: u64) -> f64 {
+        self.prices.map * chunks as f64
+    }
+
+    pub(super) fn clusters(&self) -> Vec<Cluster> {
+        let mut clusters: Vec<Cluster> = Vec::new();
+        let mut end = 0;
+        for (index, piece) in self.pieces.iter().enumerate().filter(|(_, it)| matches!(it.kind, Kind::Movable | Kind::Fixed)) {
+            if piece.extent.start >= end {
+                let slots = piece.extent.touched_slots(self.chunk);
+                clusters.push(Cluster { slots, pieces: index..index, blocks: 0, used: 0, is_movable: true });
+            }
+            let Some(cluster) = clusters.last_mut() else { continue };
+            if piece.extent.end > end {
+                cluster.slots.end = piece.extent.touched_slots(self.chunk).end;
+                end = cluster.slots.extent(self.chunk).end;
+            }
+            cluster.pieces.end = index + 1;
+            cluster.blocks += 1;
+            cluster.used += piece.extent.size();
+            cluster.is_movable &= piece.kind == Kind::Movable;
+        }
+        clusters
+    }
+
+    /// The pieces that share a byte with a cluster's chunks.
+    pub(super) fn around(&self, cluster: &Cluster) -> impl Iterator<Item = (usize, &Piece)> {
+        let extent = cluster.slots.extent(self.chunk);
+        let indices = cluster.pieces.start.saturating_sub(1)..(cluster.pieces.end + 1).min(self.pieces.len());
+        indices.map(|index| (index, &self.pieces[index])).filter(move |(_, piece)| piece.extent.overlaps(extent))
+    }
+}
+
+/// What a strategy proposes.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Draft {
+    /// The holes that it writes to or shifts, as indices of pieces.
+    pub(super) holes: Vec<usize>,
+    /// Chunks to give new homes with their blocks, before any copy.
+    pub(super) shifts: Vec<(Slots, Slots)>,
+    pub(super) moves: Vec<crate::plan::Move>,
+    /// The span that it leaves, if that takes no further mapping.
+    pub(super) in_place: Option<Extent>,
+    /// Its modelled time, with the mappings still to come.
+    pub(super) micros: f64,
+}
+
+impl Draft {
+    /// The cheaper of the two.
+    pub(super) fn min(best: Option<Self>, other: Option<Self>) -> Option<Self> {
+        best.into_iter().chain(other).min_by(|a, b| a.micros.total_cmp(&b.micros))
+    }
+}
+
+/// Tries the starting points with the lowest estimates, and returns the best draft.
+///
+/// An estimate is a lower bound. Small layouts get every start that could still win, and large ones
+/// the first few, which keeps planning linear.
+pub(super) fn best_of(layout: &Layout, mut starts: Vec<(f64, usize)>, mut draft: impl FnMut(usize) -> Option<Draft>) -> Option<Draft> {
+    let tries = (4096 / layout.pieces.len().max(1)).max(2);
+    let order = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
+    if starts.len() > tries {
+        starts.select_nth_unstable_by(tries, order);
+        starts.truncate(tries);
+    }
+    starts.sort_unstable_by(order);
+    let mut best: Option<Draft> = None;
+    for (estimate, start) in starts {
+        if best.as_ref().is_none_or(|best| estimate < best.micros) {
+            best = Draft::min(best, draft(start));
+        }
+    }
+    best
+}

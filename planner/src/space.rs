@@ -1,0 +1,187 @@
+//! All arenas of a heap, under one capacity and one timeline.
+
+mod apply;
+mod blocks;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+pub use self::blocks::{BlockId, Freed};
+use crate::arena::{Arena, BrokenInvariant, State};
+use crate::cost::Prices;
+use crate::policy::Policy;
+use crate::timeline::{Epoch, StreamId, Timeline};
+use crate::units::{ArenaId, Bytes, PoolId, round_size};
+
+/// The settings that planning obeys.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// The most bytes that may be reserved.
+    pub capacity: Bytes,
+    /// The chunk size of small arenas.
+    pub small_chunk: Bytes,
+    /// The chunk size of large arenas.
+    pub large_chunk: Bytes,
+    /// Requests that round to less than this are small.
+    pub small_limit: Bytes,
+    /// Free chunks may change home.
+    pub remap: bool,
+    /// A chunk may have several addresses at once.
+    pub late_unmap: bool,
+    /// What chooses among plans that copy.
+    pub prices: Prices,
+}
+
+/// The books of a heap. `reserved` is the sum of the chunks of the arenas that are awake.
+#[derive(Clone, Debug)]
+pub struct Space {
+    /// The settings. Only the capacity may change.
+    pub rules: Rules,
+    /// Each stream's progress.
+    pub timeline: Timeline,
+    /// A graph is being captured: nothing may be fenced, unmapped or copied.
+    pub capturing: bool,
+    arenas: Vec<Arena>,
+    /// For each stream, the freed blocks that await it, soonest first. An entry may outlive its
+    /// block, since it only prompts a look at the block's ties.
+    waiters: Vec<BinaryHeap<Reverse<(Epoch, BlockId)>>>,
+    /// Blocks that have stopped awaiting since the heap last asked, with their streams and flags.
+    reusable: Vec<Freed>,
+    policy: Policy,
+    shared: bool,
+    reserved: Bytes,
+    /// Bytes in the blocks of the arenas that are awake.
+    resident: Bytes,
+    /// The most that `resident` has been. Resetting statistics does not touch it.
+    peak_resident: Bytes,
+    allocations: u64,
+}
+
+impl Space {
+    /// Books with the default pool, no addresses and no streams.
+    pub fn new(rules: Rules, policy: Policy) -> Self {
+        let mut space = Self {
+            rules,
+            timeline: Timeline::default(),
+            capturing: false,
+            arenas: Vec::new(),
+            waiters: Vec::new(),
+            reusable: Vec::new(),
+            policy,
+            shared: false,
+            reserved: 0,
+            resident: 0,
+            peak_resident: 0,
+            allocations: 0,
+        };
+        space.reset_pool(PoolId::DEFAULT);
+        space
+    }
+
+    /// Starts the books of one more stream.
+    pub fn add_stream(&mut self) -> StreamId {
+        self.waiters.push(BinaryHeap::new());
+        self.timeline.add_stream()
+    }
+
+    /// Notes that a second stream allocates.
+    pub fn share(&mut self) {
+        self.shared = true;
+        self.arenas.iter_mut().for_each(|arena| arena.shared = true);
+    }
+
+    /// Whether several streams have allocated.
+    pub fn is_shared(&self) -> bool {
+        self.shared
+    }
+
+    /// Gives a pool empty arenas. It is the next new pool, or one that holds no chunk.
+    pub fn reset_pool(&mut self, pool: PoolId) {
+        for (id, chunk) in pool.arenas().into_iter().zip([self.rules.small_chunk, self.rules.large_chunk]) {
+            let arena = Arena::new(chunk, self.shared);
+            match self.arenas.get_mut(id.index()) {
+                Some(old) => *old = arena,
+                None => self.arenas.push(arena),
+            }
+        }
+    }
+
+    /// Gives an arena its addresses, once.
+    pub fn open_arena(&mut self, arena: ArenaId, slot_count: u32) {
+        self.arenas[arena.index()].open(slot_count);
+    }
+
+    /// One arena.
+    #[inline]
+    pub fn arena(&self, id: ArenaId) -> &Arena {
+        &self.arenas[id.index()]
+    }
+
+    /// Every arena.
+    pub fn arenas(&self) -> impl Iterator<Item = (ArenaId, &Arena)> {
+        self.arenas.iter().enumerate().map(|(index, arena)| (ArenaId(index as u32), arena))
+    }
+
+    /// The arena of `pool` that a request goes to first.
+    #[inline]
+    pub fn arena_for(&self, pool: PoolId, requested: Bytes) -> ArenaId {
+        if round_size(requested) < self.rules.small_limit { pool.small() } else { pool.large() }
+    }
+
+    /// Physical bytes held.
+    pub fn reserved(&self) -> Bytes {
+        self.reserved
+    }
+
+    /// What capacity still allows.
+    pub fn headroom(&self) -> Bytes {
+        self.rules.capacity.saturating_sub(self.reserved)
+    }
+
+    /// How much the policy would rather grow by than remap, for `wanted` more allocated bytes.
+    pub(crate) fn allowance(&self, wanted: Bytes) -> Bytes {
+        let peak = self.peak_resident.max(self.resident.saturating_add(wanted));
+        self.policy.limit(peak, self.rules.large_chunk, self.allocations).saturating_sub(self.reserved)
+    }
+
+    /// Counts one more, or one fewer, reason why every address of `pool` must keep its memory.
+    pub fn set_frozen(&mut self, pool: PoolId, frozen: bool) {
+        for id in pool.arenas() {
+            let arena = &mut self.arenas[id.index()];
+            arena.freezes = if frozen { arena.freezes + 1 } else { arena.freezes - 1 };
+        }
+    }
+
+    /// Notes that an arena's chunks have left the device, or come back.
+    pub fn set_asleep(&mut self, id: ArenaId, asleep: bool) {
+        let arena = &mut self.arenas[id.index()];
+        match (std::mem::replace(&mut arena.asleep, asleep), asleep) {
+            (false, true) => {
+                self.reserved -= arena.held_bytes();
+                self.resident -= arena.live_bytes();
+            }
+            (true, false) => {
+                self.reserved += arena.held_bytes();
+                self.resident += arena.live_bytes();
+            }
+            _ => {}
+        }
+    }
+
+    /// Recounts everything.
+    pub fn validate(&self) -> Result<(), BrokenInvariant> {
+        let ensure = BrokenInvariant::unless;
+        self.arenas.iter().try_for_each(Arena::validate)?;
+        let awake = || self.arenas.iter().filter(|arena| !arena.asleep);
+        ensure(awake().map(Arena::held_bytes).sum::<Bytes>() == self.reserved, "reserved bytes add up")?;
+        ensure(awake().map(Arena::live_bytes).sum::<Bytes>() == self.resident, "resident bytes add up")?;
+        for arena in &self.arenas {
+            for (_, span) in arena.spans() {
+                if let (State::Awaiting { .. }, Some(ties)) = (span.state, arena.ties(span)) {
+                    ensure(self.is_binding(ties), "a block awaits only what is unfinished")?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! Enters the steps of a plan in the books.
+
+use super::{BlockId, Space};
+use crate::arena::{Arena, Span, State};
+use crate::plan::{Plan, Step};
+use crate::timeline::{Mark, StreamId};
+use crate::units::{ArenaId, Extent, Slots};
+
+impl Space {
+    /// Whether `span` is free, or could be made so by waiting for streams.
+    pub(crate) fn is_takeable(&self, arena: &Arena, span: &Span) -> bool {
+        match span.state {
+            State::Free(_) => true,
+            State::Awaiting { .. } => arena.ties(span).is_some_and(|ties| ties.holds == 0),
+            State::Gap | State::Live { .. } => false,
+        }
+    }
+
+    /// The work that `stream` must wait for before it touches the bytes of `span`.
+    pub(crate) fn hazards(&self, arena: &Arena, span: &Span, stream: StreamId) -> impl Iterator<Item = Mark> {
+        let own = match span.state {
+            State::Gap => None,
+            State::Free(mark) | State::Awaiting { freed: mark, .. } => Some(mark),
+            State::Live { born, .. } => Some(self.timeline.now(born.stream)),
+        };
+        let others = arena.ties(span).into_iter().flat_map(|ties| ties.marks());
+        own.into_iter().chain(others).filter(move |&mark| mark.stream != stream && !self.timeline.is_finished(mark))
+    }
+
+    /// Enters one step, which the driver has carried out. Returns how many blocks it shifted.
+    pub fn apply(&mut self, id: ArenaId, stream: StreamId, step: &Step) -> u64 {
+        let arena = &mut self.arenas[id.index()];
+        let chunk = arena.chunk_size();
+        match *step {
+            Step::Create => {
+                arena.chunks.create(stream);
+                self.reserved += chunk;
+            }
+            Step::Release => {
+                arena.chunks.release();
+                self.reserved -= chunk;
+            }
+            Step::Map { slot, twin } => arena.chunks.map(slot, twin, stream),
+            Step::Unmap(slot) => arena.chunks.unmap(slot),
+            Step::Wait(_) => {}
+            Step::Claim(extent) => self.claim(id, stream, extent),
+            Step::Vacate(slots) => arena.vacate(slots, stream, &self.timeline),
+            Step::Settle(slots) => arena.settle(slots, stream, &mut self.timeline),
+            Step::Move(motion) => {
+                arena.lift(motion.block, self.timeline.stamp(stream), &mut self.timeline);
+                arena.lower(motion.block, motion.destination());
+            }
+            Step::Shift { from, to } => return self.shift(id, stream, from, Slots::at(to, from.count())),
+        }
+        0
+    }
+
+    /// Enters every step, as if the driver had carried them out.
+    pub fn rehearse(&mut self, plan: &Plan) {
+        for step in &plan.steps {
+            self.apply(plan.arena, plan.stream, step);
+        }
+    }
+
+    /// Tells the policy of a plan that is about to be carried out.
+    pub fn charge(&mut self, plan: &Plan) {
+        let (mut remapped, mut mapped, mut settled) = (0, 0, 0);
+        for step in &plan.steps {
+            match step {
+                Step::Map { twin, .. } => (remapped, mapped) = (remapped + u64::from(twin.is_some()), mapped + 1),
+                Step::Settle(slots) => settled += u64::from(slots.count()),
+                _ => {}
+            }
+        }
+        self.policy.charge(remapped, settled.saturating_sub(mapped), self.allocations);
+    }
+
+    fn claim(&mut self, id: ArenaId, stream: StreamId, extent: Extent) {
+        let arena = &mut self.arenas[id.index()];
+        if arena.awaiting_bytes() > 0 {
+            let awaiting = arena.overlapping(extent).filter(|(_, span)| matches!(span.state, State::Awaiting { .. }));
+            for span in awaiting.map(|(span, _)| span).collect::<Vec<_>>() {
+                let after_the_waits = self.timeline.stamp(stream);
+                self.stop_awaiting(BlockId { arena: id, span }, after_the_waits);
+            }
+        }
+        self.arenas[id.index()].claim(extent, stream, &mut self.timeline);
+    }
+
+    fn shift(&mut self, id: ArenaId, stream: StreamId, from: Slots, to: Slots) -> u64 {
+        let arena = &mut self.arenas[id.index()];
+        let [old, new] = [from, to].map(|slots| slots.extent(arena.chunk_size()));
+        let live = arena.overlapping(old).filter(|(_, span)| matches!(span.state, State::Live { .. }));
+        let blocks: Vec<_> =
+            live.map(|(block, span)| (block, Extent::at(span.offset - old.start + new.start, span.size))).collect();
+        let now = self.timeline.stamp(stream);
+        blocks.iter().for_each(|&(block, _)| arena.lift(block, now, &mut self.timeline));
+        arena.vacate(from, stream, &self.timeline);
+        arena.settle(to, stream, &mut self.timeline);
+        blocks.iter().for_each(|&(block, extent)| arena.lower(block, extent));
+        blocks.len() as u64
+    }
+}

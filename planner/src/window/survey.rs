@@ -1,0 +1,155 @@
+//! The free bytes and gaps that a stream could build a window from.
+//!
+//! A survey starts from the gaps and the spans that are large enough to matter, so a miss does not
+//! pay for every block in the arena.
+
+use std::ops::Range;
+
+use crate::arena::{Arena, Span, State};
+use crate::space::Space;
+use crate::timeline::{Marks, StreamId};
+use crate::units::{Bytes, Extent, SpanId};
+
+/// How many of another stream's spans below the chunk size a quick survey looks at.
+const GLIMPSE: usize = 16;
+
+/// What it takes for the asking stream to use some free bytes, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Standing {
+    /// Nothing: they are its own.
+    Own,
+    /// A claim: they are another stream's, whose work on them has finished.
+    Finished,
+    /// A wait on the device.
+    Busy,
+}
+
+/// Which spans a survey starts from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Depth {
+    /// Those of a chunk or more, and a few that would hold this many bytes.
+    Quick(Bytes),
+    /// All of them. It finds more only where free spans of several streams or epochs touch.
+    Full,
+}
+
+/// Free spans that touch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stretch {
+    pub(crate) extent: Extent,
+    /// The worst of its spans'.
+    pub(crate) standing: Standing,
+    first: SpanId,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Survey<'a> {
+    pub(crate) space: &'a Space,
+    pub(crate) arena: &'a Arena,
+    pub(crate) stream: StreamId,
+    /// By address.
+    pub(crate) stretches: Vec<Stretch>,
+    /// Stretches and gaps that touch, with at least one gap, by address.
+    pub(crate) runs: Vec<Extent>,
+}
+
+impl Space {
+    /// How `stream` could come by the bytes of `span`, if at all.
+    #[inline]
+    pub(crate) fn standing(&self, arena: &Arena, span: &Span, stream: StreamId) -> Option<Standing> {
+        match span.state {
+            State::Free(mark) if mark.stream == stream => Some(Standing::Own),
+            State::Free(mark) if self.timeline.is_finished(mark) => Some(Standing::Finished),
+            _ => self.is_takeable(arena, span).then_some(Standing::Busy),
+        }
+    }
+}
+
+impl<'a> Survey<'a> {
+    /// Surveys the bytes whose standing is no worse than `reach`.
+    pub(crate) fn new(space: &'a Space, arena: &'a Arena, stream: StreamId, reach: Standing, depth: Depth) -> Self {
+        let mut survey = Self { space, arena, stream, stretches: Vec::new(), runs: Vec::new() };
+        let is_open = |span: &Span| {
+ span.state == State::Gap || space.standing(arena, span, stream).is_some_and(|it| it <= reach) };
+        let mut seeds: Vec<(u64, SpanId)> = Vec::new();
+        let mut sow = |id: SpanId| {
+            let span = arena.span(id);
+            if is_open(span) {
+                seeds.push((span.offset, id));
+            }
+        };
+        match depth {
+            Depth::Full => arena.spans().for_each(|(id, _)| sow(id)),
+            Depth::Quick(size) => {
+                arena.gaps().for_each(&mut sow);
+                for (_, bins) in arena.all_free_spans() {
+                    bins.ascending(&arena.spans, arena.chunk_size()).for_each(&mut sow);
+                    if size < arena.chunk_size() {
+                        bins.ascending(&arena.spans, size).take(GLIMPSE).for_each(&mut sow);
+                    }
+                }
+            }
+        }
+        seeds.sort_unstable();
+        let mut surveyed = 0;
+        for (offset, mut first) in seeds {
+            if offset >= surveyed {
+                while arena.spans.get(arena.span(first).prev).is_some_and(is_open) {
+                    first = arena.span(first).prev;
+                }
+                surveyed = survey.add_run(first, reach);
+            }
+        }
+        survey
+    }
+
+    /// Returns where the run ends.
+    fn add_run(&mut self, first: SpanId, reach: Standing) -> u64 {
+        let mut extent = Extent::at(self.arena.span(first).offset, 0);
+        let mut has_gap = false;
+        for (id, span) in self.arena.spans.iter_from(first) {
+            match self.space.standing(self.arena, span, self.stream).filter(|&standing| standing <= reach) {
+                Some(standing) => match self.stretches.last_mut() {
+                    Some(last) if last.extent.end == span.offset => {
+                        last.extent.end += span.size;
+                        last.standing = last.standing.max(standing);
+                    }
+                    _ => self.stretches.push(Stretch { extent: span.extent(), standing, first: id }),
+                },
+                None if span.state == State::Gap => has_gap = true,
+                None => break,
+            }
+            extent.end += span.size;
+        }
+        if has_gap {
+            self.runs.push(extent);
+        }
+        extent.end
+    }
+
+    /// How many chunks are wholly free.
+    pub(crate) fn whole_chunks(&self) -> u32 {
+        self.stretches.iter().map(|stretch| stretch.extent.whole_slots(self.arena.chunk_size()).count()).sum()
+    }
+
+    fn overlapping(&self, extent: Extent) -> Range<usize> {
+        let first = self.stretches.partition_point(|stretch| stretch.extent.end <= extent.start);
+        first..self.stretches.partition_point(|stretch| stretch.extent.start < extent.end)
+    }
+
+    /// Whether all the free bytes of `extent` are the asking stream's already.
+    pub(crate) fn is_own(&self, extent: Extent) -> bool {
+        self.stretches[self.overlapping(extent)].iter().all(|stretch| stretch.standing == Standing::Own)
+    }
+
+    /// Adds what the asking stream must wait for before it claims `extent`.
+    pub(crate) fn add_hazards(&self, extent: Extent, waits: &mut Marks) {
+        for stretch in self.stretches[self.overlapping(extent)].iter().filter(|it| it.standing == Standing::Busy) {
+            let end = stretch.extent.end.min(extent.end);
+            let spans = self.arena.spans.iter_from(stretch.first).take_while(|(_, span)| span.offset < end);
+            for (_, span) in spans.filter(|(_, span)| span.extent().overlaps(extent)) {
+                waits.extend(self.space.hazards(self.arena, span, self.stream));
+            }
+        }
+    }
+}
