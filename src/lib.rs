@@ -1,1 +1,63 @@
 //! A GPU memory allocator that defragments by remapping physical memory.
+//!
+//! A job dies of fragmentation when enough memory is free but no piece of it is large enough. vmheap
+//! maps physical chunks into a reserved address range, so it can move free memory to wherever it is
+//! needed while live pointers stay put.
+//!
+//! ```
+//! use vmheap::{Config, Heap};
+//!
+//! const GIB: u64 = 1 << 30;
+//! // On a GPU: Heap::cuda(Stream::cuda(0)?, Config::from_env()?)?
+//! let heap = Heap::host(Config::default().with_capacity(4 * GIB))?;
+//!
+//! let [a, b, c, d] = heap.alloc_batch([GIB; 4])?;
+//! drop((a, c)); // the device is full, and its free half is in two pieces
+//! let big = heap.alloc(2 * GIB)?;
+//! assert_eq!(heap.work().copied_bytes, 0); // b and d have not moved
+//! # Ok::<(), vmheap::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | allocate, predict and compact | [`Heap`], [`On`], [`Block`], [`Movable`] |
+//! | use several streams | [`Stream`], [`Block::record_stream`], [`Block::pin`] |
+//! | capture graphs, or give memory back between phases | [`Pool`] |
+//! | tune | [`Config`] |
+//! | watch | [`Heap::stats`], [`Heap::listen`], [`Heap::snapshot`] |
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("vmheap runs on 64-bit Linux only");
+
+mod block;
+mod compaction;
+mod config;
+mod driver;
+mod engine;
+mod error;
+mod event;
+mod graph;
+mod heap;
+mod on;
+mod oom;
+mod pool;
+mod sizes;
+mod snapshot;
+mod stats;
+mod stream;
+
+pub use block::{Block, Movable, Pinned};
+pub use compaction::{Budget, Cause, Compaction, Prediction, Rule};
+pub use config::{Config, ConfigError, Prices, Setting, Value};
+pub use driver::{Backend, Device};
+pub use error::{DriverError, Error, Result, Unavailable};
+pub use event::{Event, EventKind, Subscription};
+pub use graph::{Capture, Graph};
+pub use heap::{Heap, NoCompact};
+pub use on::On;
+pub use oom::{Obstacle, OutOfMemory, Remedy};
+pub use pool::{Checkpoint, Pool, Sleep};
+pub use sizes::Sizes;
+pub use snapshot::{ArenaSnapshot, Snapshot, Span, SpanState};
+pub use stats::{Metric, Stats, Usage, Work};
+pub use stream::{Fence, Stream};

@@ -168,7 +168,9 @@ impl Arena {
     /// What ties down a block, freed or not.
     pub fn ties(&self, span: &Span) -> Option<&Ties> {
         match span.state {
-            State::Live { ties: Some(ties), .. } | State::Awaiting { ties, .. } => Some(&self.ties[ties.index()]),
+            State::Live { ties: Some(ties), .. } | State::Awaiting { ties, .. } => {
+                Some(&self.ties[ties.index()])
+            }
             _ => None,
         }
     }
@@ -185,7 +187,10 @@ impl Arena {
     }
 
     pub(crate) fn all_free_spans(&self) -> impl Iterator<Item = (StreamId, &Bins)> {
-        self.free.iter().enumerate().filter_map(|(index, bins)| Some((StreamId(index as u32), bins.as_deref()?)))
+        self.free
+            .iter()
+            .enumerate()
+            .filter_map(|(index, bins)| Some((StreamId(index as u32), bins.as_deref()?)))
     }
 
     pub(crate) fn gaps(&self) -> impl Iterator<Item = SpanId> {
@@ -254,7 +259,9 @@ impl Arena {
         // stays apart instead; its own stream joins the two again on a miss.
         let keep_from = if self.shared { self.chunk } else { Bytes::MAX };
         let joins = |neighbour: Option<&Span>| match neighbour {
-            Some(&Span { state: State::Free(theirs), size: their_size, .. }) if theirs.stream == freed.stream => {
+            Some(&Span { state: State::Free(theirs), size: their_size, .. })
+                if theirs.stream == freed.stream =>
+            {
                 let older_size = if theirs.epoch < freed.epoch { their_size } else { size };
                 (older_size < keep_from || theirs.epoch == freed.epoch).then_some(theirs.epoch)
             }
@@ -284,7 +291,9 @@ impl Arena {
     /// The ties of a block, freed or not, made if it has none.
     pub(crate) fn ties_mut(&mut self, id: SpanId) -> Option<&mut Ties> {
         let ties = match &mut self.spans[id].state {
-            State::Live { ties, .. } => *ties.get_or_insert_with(|| TiesId::new(self.ties.insert(Ties::default()))),
+            State::Live { ties, .. } => {
+                *ties.get_or_insert_with(|| TiesId::new(self.ties.insert(Ties::default())))
+            }
             State::Awaiting { ties, .. } => *ties,
             State::Gap | State::Free(_) => return None,
         };

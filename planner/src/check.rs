@@ -79,8 +79,11 @@ pub fn check(space: &Space, plan: &Plan, room: Bytes) -> Result<(), Rejection> {
 enum Tenant {
     /// Free, or awaiting streams, in which case it has no owner.
     Free(Option<StreamId>),
-    Block { id: SpanId, movable: bool },
-    /// Freed, but a graph keeps it.
+    Block {
+        id: SpanId,
+        movable: bool,
+    },
+    /// Freed, but a graph or a pin keeps it.
     Kept,
 }
 
@@ -136,7 +139,8 @@ impl<'a> Model<'a> {
             waited: Vec::new(),
             blocks: BTreeMap::new(),
         };
-        let unfinished = |marks: Vec<Mark>| marks.into_iter().filter(|&it| !space.timeline.is_finished(it)).collect();
+        let unfinished =
+            |marks: Vec<Mark>| marks.into_iter().filter(|&it| !space.timeline.is_finished(it)).collect();
         for (slot, backing) in arena.mappings() {
             let (slot, chunk) = (u64::from(slot.0), u64::from(backing.chunk().ok_or(Fault::NoSuchChunk)?.0));
             model.memory.pages.insert(slot, chunk);
@@ -149,14 +153,17 @@ impl<'a> Model<'a> {
                 model.housed.insert(chunk);
             }
         }
-        model.spare = model.addresses.iter().filter(|(_, count)| **count == 0).map(|(chunk, _)| *chunk).collect();
+        model.spare =
+            model.addresses.iter().filter(|(_, count)| **count == 0).map(|(chunk, _)| *chunk).collect();
         for (id, span) in arena.spans() {
             let range = span.offset..span.offset + span.size;
             let ties = arena.ties(span).cloned().unwrap_or_default();
             let (tenant, own) = match span.state {
                 State::Gap => continue,
                 State::Free(mark) => (Tenant::Free(Some(mark.stream)), mark),
-                State::Awaiting { freed, .. } => (if ties.holds > 0 { Tenant::Kept } else { Tenant::Free(None) }, freed),
+                State::Awaiting { freed, .. } => {
+                    (if ties.pins + ties.holds > 0 { Tenant::Kept } else { Tenant::Free(None) }, freed)
+                }
                 State::Live { born, flags, .. } => {
                     model.memory.fill(id, &range)?;
                     model.blocks.insert(id, range.clone());
@@ -165,15 +172,21 @@ impl<'a> Model<'a> {
                     (Tenant::Block { id, movable }, space.timeline.now(born.stream))
                 }
             };
-            model.regions.set(range, Region { tenant, uses: unfinished(ties.marks().chain([own]).collect()) });
+            model
+                .regions
+                .set(range, Region { tenant, uses: unfinished(ties.marks().chain([own]).collect()) });
         }
         Ok(model)
     }
 
     fn step(&mut self, step: &Step) -> Result<(), Fault> {
-        let only_adds = matches!(step, Step::Create | Step::Map { twin: None, .. } | Step::Settle(_) | Step::Claim(_));
+        let only_adds =
+            matches!(step, Step::Create | Step::Map { twin: None, .. } | Step::Settle(_) | Step::Claim(_));
         let takes_addresses = matches!(step, Step::Vacate(_) | Step::Move(_) | Step::Shift { .. });
-        ensure(!(self.space.capturing && !only_adds || self.frozen && takes_addresses), Fault::DisturbsGraph)?;
+        ensure(
+            !(self.space.capturing && !only_adds || self.frozen && takes_addresses),
+            Fault::DisturbsGraph,
+        )?;
         match *step {
             Step::Create => {
                 self.headroom = self.headroom.checked_sub(self.chunk).ok_or(Fault::ExceedsCapacity)?;
@@ -207,7 +220,8 @@ impl<'a> Model<'a> {
     }
 
     fn ensure_ordered(&self, uses: &[Mark]) -> Result<(), Fault> {
-        let is_waited = |it: &Mark| self.waited.iter().any(|wait| wait.stream == it.stream && wait.epoch >= it.epoch);
+        let is_waited =
+            |it: &Mark| self.waited.iter().any(|wait| wait.stream == it.stream && wait.epoch >= it.epoch);
         ensure(uses.iter().all(|it| it.stream == self.stream || is_waited(it)), Fault::MissingWait)
     }
 
@@ -236,35 +250,32 @@ impl<'a> Model<'a> {
         Ok(())
     }
 
-    /// The unfinished uses of bytes that must be free.
-    fn free_uses(&self, range: Range<u64>) -> Result<Vec<(Option<StreamId>, Vec<Mark>)>, Fault> {
-        let regions = self.regions.tiling(range).ok_or(Fault::NotFree)?.into_iter();
-        regions
-            .map(|(_, region)| match region.tenant {
-                Tenant::Free(owner) => Ok((owner, region.uses)),
-                Tenant::Block { .. } | Tenant::Kept => Err(Fault::NotFree),
-            })
-            .collect()
+    /// The regions of bytes that must be free.
+    fn free_regions(&self, range: Range<u64>) -> Result<Vec<Region>, Fault> {
+        let regions: Vec<_> =
+            self.regions.tiling(range).ok_or(Fault::NotFree)?.into_iter().map(|it| it.1).collect();
+        ensure(regions.iter().all(|it| matches!(it.tenant, Tenant::Free(_))), Fault::NotFree)
+            .map(|()| regions)
     }
 
     fn claim(&mut self, extent: Extent) -> Result<(), Fault> {
-        let found = self.free_uses(extent.start..extent.end)?;
-        found.iter().try_for_each(|(_, uses)| self.ensure_ordered(uses))?;
+        let found = self.free_regions(extent.start..extent.end)?;
+        found.iter().try_for_each(|it| self.ensure_ordered(&it.uses))?;
         // A block that awaits streams is taken over whole.
         for (range, region) in self.regions.overlapping(extent.start..extent.end) {
             if region.tenant == Tenant::Free(None) {
                 self.regions.set(range, self.ours(Tenant::Free(Some(self.stream)), true));
             }
         }
-        let in_use = found.iter().any(|(_, uses)| !uses.is_empty());
+        let in_use = found.iter().any(|it| !it.uses.is_empty());
         self.regions.set(extent.start..extent.end, self.ours(Tenant::Free(Some(self.stream)), in_use));
         Ok(())
     }
 
     fn vacate(&mut self, slots: Slots) -> Result<(), Fault> {
-        let found = self.free_uses(self.bytes(slots))?;
-        ensure(found.iter().all(|(owner, _)| owner.is_some()), Fault::NotFree)?;
-        let uses: Vec<Mark> = found.into_iter().flat_map(|(_, uses)| uses).collect();
+        let found = self.free_regions(self.bytes(slots))?;
+        ensure(found.iter().all(|it| it.tenant != Tenant::Free(None)), Fault::NotFree)?;
+        let uses: Vec<Mark> = found.into_iter().flat_map(|it| it.uses).collect();
         // The books keep one mark for each stale slot.
         ensure(uses.windows(2).all(|pair| pair[0].stream == pair[1].stream), Fault::ForgetsUse)?;
         self.leave(slots, &uses)
@@ -296,7 +307,10 @@ impl<'a> Model<'a> {
     }
 
     fn ensure_claimed(&self, range: Range<u64>) -> Result<(), Fault> {
-        ensure(self.free_uses(range)?.iter().all(|(owner, _)| *owner == Some(self.stream)), Fault::NotFree)
+        ensure(
+            self.free_regions(range)?.iter().all(|it| it.tenant == Tenant::Free(Some(self.stream))),
+            Fault::NotFree,
+        )
     }
 
     /// Takes a block off `range`, which is then free.

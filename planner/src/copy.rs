@@ -17,20 +17,28 @@ use crate::units::{ArenaId, Bytes, Extent};
 use crate::window::{Standing, Supply, Survey};
 
 impl Space {
-    /// Small arenas are never copied in: all of one is worth less than a few large chunks.
-    pub(crate) fn may_copy_in(&self, id: ArenaId) -> bool {
+    /// Whether an arena has blocks that copying could move. Small arenas are never copied in: all of one is worth less than a few large chunks.
+    pub fn may_copy_in(&self, id: ArenaId) -> bool {
         let arena = self.arena(id);
         !id.is_small() && arena.has_movable_blocks() && !arena.is_frozen() && !self.capturing
     }
 
     /// The cheapest way to a span of `size` that copies.
-    pub(crate) fn route_copy(&self, id: ArenaId, stream: StreamId, size: Bytes, supply: Supply, reach: Standing) -> Option<Route> {
+    pub(crate) fn route_copy(
+        &self,
+        id: ArenaId,
+        stream: StreamId,
+        size: Bytes,
+        supply: Supply,
+        reach: Standing,
+    ) -> Option<Route> {
         let (copies, completion) = self.plan_copy(id, stream, size, supply, reach)?;
         if !self.rules.late_unmap && completion.steps.iter().any(|step| matches!(step, Step::Vacate(_))) {
             return Some(Route::Prepare(copies));
         }
         // Chunks are created first, so that nothing has moved if the driver refuses one.
-        let (mut steps, rest): (Vec<_>, Vec<_>) = completion.steps.into_iter().partition(|&step| step == Step::Create);
+        let (mut steps, rest): (Vec<_>, Vec<_>) =
+            completion.steps.into_iter().partition(|&step| step == Step::Create);
         steps.extend(copies.steps.into_iter().chain(rest));
         Some(Route::Room(Plan { steps, ..copies }))
     }
@@ -41,7 +49,14 @@ impl Space {
     }
 
     /// The steps that move blocks, and those that complete the window afterwards.
-    fn plan_copy(&self, id: ArenaId, stream: StreamId, size: Bytes, supply: Supply, reach: Standing) -> Option<(Plan, Plan)> {
+    fn plan_copy(
+        &self,
+        id: ArenaId,
+        stream: StreamId,
+        size: Bytes,
+        supply: Supply,
+        reach: Standing,
+    ) -> Option<(Plan, Plan)> {
         let layout = Layout::new(self, self.arena(id), stream, size, supply, reach);
         (size <= layout.free + u64::from(supply.spare + supply.growth) * layout.chunk).then_some(())?;
         let in_place = [evacuate::clear_window(&layout), slide::draft(&layout)];

@@ -28,7 +28,9 @@ impl<'a> Simulation<'a> {
         let (untouched, end_range) = self.first_untouched(wanted, first_range);
         let at = self.remainders.partition_point(|&key| key < wanted);
         let (found, offset) = match (self.remainders.get(at), untouched) {
-            (Some(&remainder), _) if untouched.is_none_or(|key| remainder < key) => self.remainders.remove(at),
+            (Some(&remainder), _) if untouched.is_none_or(|key| remainder < key) => {
+                self.remainders.remove(at)
+            }
             (_, Some(key)) => {
                 let start = self.taken.get(first_range).map_or(wanted, |range| range.0.min(wanted));
                 if first_range < end_range {

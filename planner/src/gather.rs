@@ -33,14 +33,26 @@ impl Space {
         let mut size = by_window(pool.large(), 0, bound);
         if may_copy && self.may_copy_in(pool.large()) {
             let supply = self.utmost_supply(pool.large(), ceiling);
-            size = greatest(size, bound, ALIGNMENT, |size| self.copying_reaches(pool.large(), stream, size, supply));
+            size = greatest(size, bound, ALIGNMENT, |size| {
+                self.copying_reaches(pool.large(), stream, size, supply)
+            });
         }
-        by_window(pool.small(), size, bound.min(self.rules.small_limit.saturating_sub(1) / ALIGNMENT * ALIGNMENT))
+        by_window(
+            pool.small(),
+            size,
+            bound.min(self.rules.small_limit.saturating_sub(1) / ALIGNMENT * ALIGNMENT),
+        )
     }
 
     /// The largest span that remapping and copying can make for `stream`, without growing and by a
     /// plan that `affordable` accepts. `None` if that is no larger than what it has.
-    pub fn gatherable(&self, id: ArenaId, stream: StreamId, may_copy: bool, affordable: impl Fn(&Plan) -> bool) -> Option<Bytes> {
+    pub fn gatherable(
+        &self,
+        id: ArenaId,
+        stream: StreamId,
+        may_copy: bool,
+        affordable: impl Fn(&Plan) -> bool,
+    ) -> Option<Bytes> {
         let arena = self.arena(id);
         let works = |size, may_copy| match self.route_gather(id, stream, size, may_copy) {
             Route::Room(plan) | Route::Prepare(plan) => affordable(&plan),
@@ -58,6 +70,9 @@ impl Space {
 
     /// The next thing to do towards a span of `size`, with no growth and no other stream's busy bytes.
     pub fn route_gather(&self, id: ArenaId, stream: StreamId, size: Bytes, may_copy: bool) -> Route {
+        if let Some(plan) = self.plan_sweep(id, stream, false).filter(|_| !self.rules.late_unmap) {
+            return Route::Prepare(plan);
+        }
         let arena = self.arena(id);
         let supply = self.supply(id, size, 0);
         let survey = Survey::new(self, arena, stream, Standing::Finished, self.full_depth(arena, size));

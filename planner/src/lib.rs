@@ -41,4 +41,6 @@ pub use route::{Request, Route};
 pub use shortage::{Obstacle, Shortage};
 pub use space::{BlockId, Freed, Rules, Space};
 pub use timeline::{Epoch, Mark, Marks, StreamId, Timeline};
-pub use units::{ALIGNMENT, ArenaId, Bytes, ChunkId, Extent, Offset, PoolId, Slot, Slots, SpanId, round_size};
+pub use units::{
+    ALIGNMENT, ArenaId, Bytes, ChunkId, Extent, Offset, PoolId, Slot, Slots, SpanId, round_size,
+};

@@ -46,12 +46,13 @@ pub struct Evidence {
 
 impl Space {
     /// The rounded sizes that go to `arena`, in order.
-    fn share_of(&self, arena: ArenaId, sizes: &[Bytes]) -> impl Iterator<Item = Bytes> {
+    pub fn share_of(&self, arena: ArenaId, sizes: &[Bytes]) -> impl Iterator<Item = Bytes> {
         let belongs = move |&&size: &&Bytes| size > 0 && self.arena_for(arena.pool(), size) == arena;
         sizes.iter().filter(belongs).map(|&size| round_size(size))
     }
 
-    fn fits_in(&self, arena: ArenaId, stream: StreamId, sizes: &[Bytes]) -> bool {
+    /// Whether the hot path would serve all of those.
+    pub fn fits_in(&self, arena: ArenaId, stream: StreamId, sizes: &[Bytes]) -> bool {
         let mut simulation = Simulation::new(self.arena(arena), stream);
         self.share_of(arena, sizes).all(|size| simulation.take(size))
     }
@@ -70,7 +71,8 @@ impl Space {
     fn judge_in(&self, id: ArenaId, stream: StreamId, sizes: &[Bytes], simulate: bool) -> Evidence {
         let tally = |(count, total): (usize, Bytes), size| (count + 1, total.saturating_add(size));
         let (requests, requested) = self.share_of(id, sizes).fold((0, 0), tally);
-        let mut evidence = Evidence { verdict: Verdict::NoRequest, requests, requested, largest: 0, largest_sum: None };
+        let mut evidence =
+            Evidence { verdict: Verdict::NoRequest, requests, requested, largest: 0, largest_sum: None };
         if requests == 0 {
             return evidence;
         }

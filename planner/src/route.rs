@@ -82,7 +82,13 @@ impl Space {
     }
 
     /// Frees the donors of their addresses first, so that no chunk ever has two.
-    pub(crate) fn complete_without_aliases(&self, survey: &Survey, id: ArenaId, window: Window, supply: Supply) -> Route {
+    pub(crate) fn complete_without_aliases(
+        &self,
+        survey: &Survey,
+        id: ArenaId,
+        window: Window,
+        supply: Supply,
+    ) -> Route {
         let donors = survey.donors_for(window, supply);
         let departures = self.departure_waits(id);
         if donors.is_empty() {
@@ -111,7 +117,12 @@ impl Space {
         let supply = self.supply(id, 0, headroom);
         match self.capturing {
             true => supply,
-            false => Supply { spare: supply.spare + self.arena(id).chunks.departing_count(), allowed: 0, evict: Evict::All, ..supply },
+            false => Supply {
+                spare: supply.spare + self.arena(id).chunks.departing_count(),
+                allowed: 0,
+                evict: Evict::All,
+                ..supply
+            },
         }
     }
 
@@ -151,12 +162,17 @@ impl Space {
         if let Some(plan) = plan {
             return Route::Prepare(plan);
         }
-        let mut waits: Marks = each().flat_map(|id| self.departure_waits(id).iter().collect::<Vec<_>>()).collect();
+        let mut waits: Marks =
+            each().flat_map(|id| self.departure_waits(id).iter().collect::<Vec<_>>()).collect();
         // What is left awaits other streams, or lies across the spans of several.
         if waits.is_empty() && to_vacate > 0 && each().any(|id| self.sheddable(id) > 0) {
             waits = self.timeline.all_outstanding();
         }
-        if may_wait && !self.capturing && !waits.is_empty() { Route::HostWait(waits) } else { Route::Exhausted }
+        if may_wait && !self.capturing && !waits.is_empty() {
+            Route::HostWait(waits)
+        } else {
+            Route::Exhausted
+        }
     }
 
     fn copy(&self, request: Request) -> Option<Route> {
@@ -167,14 +183,17 @@ impl Space {
         if let Some(route) = self.route_copy(id, stream, size, supply, Standing::Busy) {
             return Some(route);
         }
-        let is_more = utmost.growth + utmost.spare > supply.growth + supply.spare || self.arena(id).stale_count() > 0;
+        let is_more =
+            utmost.growth + utmost.spare > supply.growth + supply.spare || self.arena(id).stale_count() > 0;
         (is_more && self.copying_reaches(id, stream, size, utmost)).then_some(())?;
         self.unblock(request, utmost.growth, true)
     }
 
     /// More than any request in `pool` could get, without looking at a single span.
     pub fn upper_bound(&self, pool: PoolId) -> Bytes {
-        let usable = self.arenas().filter(|&(id, arena)| !arena.is_asleep() && (id.pool() == pool || !arena.is_frozen()));
+        let usable = self
+            .arenas()
+            .filter(|&(id, arena)| !arena.is_asleep() && (id.pool() == pool || !arena.is_frozen()));
         self.headroom() + usable.map(|(_, arena)| arena.held_bytes() - arena.live_bytes()).sum::<Bytes>()
     }
 }

@@ -15,9 +15,6 @@ const REMEMBERED: u32 = 12_288;
 /// With this many stale slots the host waits for the oldest, since a stream may never be seen to finish.
 const STALE_LIMIT: u32 = 16_384;
 
-/// No stream, for surveys of what is free to all of them.
-const NOBODY: StreamId = StreamId(u32::MAX);
-
 fn last_use(arena: &Arena, slot: Slot) -> Option<Mark> {
     match arena.backing(slot) {
         Backing::Stale { last_use, .. } => Some(last_use),
@@ -43,7 +40,10 @@ impl Space {
     }
 
     fn unfinished(&self, arena: &Arena, slots: impl Iterator<Item = Slot>) -> Marks {
-        slots.filter_map(|slot| last_use(arena, slot)).filter(|&mark| !self.timeline.is_finished(mark)).collect()
+        slots
+            .filter_map(|slot| last_use(arena, slot))
+            .filter(|&mark| !self.timeline.is_finished(mark))
+            .collect()
     }
 
     fn may_shed(&self, arena: &Arena) -> bool {
@@ -51,7 +51,7 @@ impl Space {
     }
 
     fn survey_for_all<'a>(&'a self, arena: &'a Arena, reach: Standing) -> Survey<'a> {
-        Survey::new(self, arena, NOBODY, reach, self.full_depth(arena, Bytes::MAX))
+        Survey::new(self, arena, StreamId::NOBODY, reach, self.full_depth(arena, Bytes::MAX))
     }
 
     /// The bytes that an arena could give back if the host waited for every stream.
@@ -60,7 +60,8 @@ impl Space {
         if self.capturing || arena.is_asleep() {
             return 0;
         }
-        let free = if self.may_shed(arena) { self.survey_for_all(arena, Standing::Busy).whole_chunks() } else { 0 };
+        let free =
+            if self.may_shed(arena) { self.survey_for_all(arena, Standing::Busy).whole_chunks() } else { 0 };
         u64::from(free + arena.chunks.count() - arena.chunks.home_count()) * arena.chunk_size()
     }
 
@@ -74,7 +75,11 @@ impl Space {
             self.survey_for_all(arena, Standing::Finished).stretches.iter().map(|it| it.extent).collect()
         } else {
             let spans = arena.all_free_spans().flat_map(|(_, bins)| bins.ascending(&arena.spans, chunk));
-            spans.map(|id| arena.span(id)).filter(|it| matches!(it.state, State::Free(_))).map(|it| it.extent()).collect()
+            spans
+                .map(|id| arena.span(id))
+                .filter(|it| matches!(it.state, State::Free(_)))
+                .map(|it| it.extent())
+                .collect()
         };
         free.sort_unstable_by_key(|extent| (extent.size(), extent.start));
         let mut wanted = bytes.div_ceil(chunk);
@@ -97,9 +102,12 @@ impl Space {
         let can_unmap = |&slot: &Slot| self.can_unmap(arena, slot);
         let mut slots: Vec<Slot> = departing_slots(arena).filter(can_unmap).collect();
         // Going a little below the cap shares the sort among many misses.
-        let (cap, keep) = if all || !self.rules.late_unmap { (0, 0) } else { (REMEMBERED, REMEMBERED / 16 * 15) };
+        let (cap, keep) =
+            if all || !self.rules.late_unmap { (0, 0) } else { (REMEMBERED, REMEMBERED / 16 * 15) };
         if arena.stale_count() - slots.len() as u32 > cap {
-            slots.extend(arena.chunks.stale_by_age().filter(can_unmap).take((arena.stale_count() - keep) as usize));
+            slots.extend(
+                arena.chunks.stale_by_age().filter(can_unmap).take((arena.stale_count() - keep) as usize),
+            );
             slots.sort_unstable();
             slots.dedup();
         }
@@ -134,7 +142,8 @@ impl Space {
 
     /// The depth at which a survey misses nothing. A lone stream's free spans never touch.
     pub(crate) fn full_depth(&self, arena: &Arena, size: Bytes) -> Depth {
-        let is_plain = !self.is_shared() && arena.awaiting_bytes() == 0 && arena.all_free_spans().count() <= 1;
+        let is_plain =
+            !self.is_shared() && arena.awaiting_bytes() == 0 && arena.all_free_spans().count() <= 1;
         if is_plain { Depth::Quick(size) } else { Depth::Full }
     }
 }

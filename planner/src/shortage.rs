@@ -67,7 +67,9 @@ impl Space {
                 };
                 for (block, bytes) in parts.into_iter().filter(|&(_, bytes)| bytes > 0) {
                     shortage.stranded += bytes;
-                    block.inspect(|&(_, span)| *blame.entry(BlockId { arena: id, span }).or_default() += bytes);
+                    block.inspect(|&(_, span)| {
+                        *blame.entry(BlockId { arena: id, span }).or_default() += bytes
+                    });
                 }
                 if matches!(span.state, State::Live { .. }) && !id.is_small() && !arena.can_move(span) {
                     shortage.fixed += span.size;

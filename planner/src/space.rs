@@ -74,7 +74,7 @@ impl Space {
             peak_resident: 0,
             allocations: 0,
         };
-        space.reset_pool(PoolId::DEFAULT);
+        space.add_pool();
         space
     }
 
@@ -95,15 +95,16 @@ impl Space {
         self.shared
     }
 
-    /// Gives a pool empty arenas. It is the next new pool, or one that holds no chunk.
-    pub fn reset_pool(&mut self, pool: PoolId) {
-        for (id, chunk) in pool.arenas().into_iter().zip([self.rules.small_chunk, self.rules.large_chunk]) {
-            let arena = Arena::new(chunk, self.shared);
-            match self.arenas.get_mut(id.index()) {
-                Some(old) => *old = arena,
-                None => self.arenas.push(arena),
-            }
-        }
+    /// Adds the arenas of one more pool.
+    pub fn add_pool(&mut self) {
+        self.arenas.extend(
+            [self.rules.small_chunk, self.rules.large_chunk].map(|chunk| Arena::new(chunk, self.shared)),
+        );
+    }
+
+    /// Empties an arena that has no block and no chunk on the device.
+    pub fn reset_arena(&mut self, id: ArenaId) {
+        self.arenas[id.index()] = Arena::new(self.arena(id).chunk_size(), self.shared);
     }
 
     /// Gives an arena its addresses, once.
@@ -118,7 +119,7 @@ impl Space {
     }
 
     /// Every arena.
-    pub fn arenas(&self) -> impl Iterator<Item = (ArenaId, &Arena)> {
+    pub fn arenas(&self) -> impl ExactSizeIterator<Item = (ArenaId, &Arena)> {
         self.arenas.iter().enumerate().map(|(index, arena)| (ArenaId(index as u32), arena))
     }
 

@@ -12,6 +12,11 @@ index_type! {
     StreamId
 }
 
+impl StreamId {
+    /// No stream: it owns nothing.
+    pub const NOBODY: Self = Self(u32::MAX);
+}
+
 /// The work queued on a stream between two fences.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Epoch(pub u64);
@@ -116,12 +121,6 @@ impl Timeline {
         let clock = &mut self.clocks[stream.index()];
         clock.stamped = clock.open;
         Mark { stream, epoch: clock.open }
-    }
-
-    /// Whether the books wait on work of `stream` that no fence follows yet.
-    pub fn needs_fence(&self, stream: StreamId) -> bool {
-        let clock = &self.clocks[stream.index()];
-        clock.stamped == clock.open
     }
 
     /// Ends the open epoch, once a fence has been recorded, and returns it.

@@ -115,7 +115,11 @@ impl Bins {
     }
 
     /// The spans of at least `size` bytes, best fit first.
-    pub(crate) fn ascending<'a>(&'a self, spans: &'a Spans, size: Bytes) -> impl Iterator<Item = SpanId> + 'a {
+    pub(crate) fn ascending<'a>(
+        &'a self,
+        spans: &'a Spans,
+        size: Bytes,
+    ) -> impl Iterator<Item = SpanId> + 'a {
         let mut from = (size, 0);
         std::iter::from_fn(move || {
             let id = self.first_from(spans, from)?;

@@ -11,7 +11,9 @@ impl Arena {
         self.landmarks.resize(self.landmarks.len().max(slot + 1), SpanId::NONE);
         let is_true = |&(slot, id): &(usize, &SpanId)| {
             let bounds = Slots::at(Slot(slot as u32), 1).extent(self.chunk);
-            self.spans.get(*id).is_some_and(|it| it.size > 0 && it.offset <= offset && it.extent().overlaps(bounds))
+            self.spans
+                .get(*id)
+                .is_some_and(|it| it.size > 0 && it.offset <= offset && it.extent().overlaps(bounds))
         };
         let nearest = self.landmarks[..=slot].iter().enumerate().rev().find(is_true);
         let mut id = nearest.map_or(self.spans.first(), |(_, id)| *id);
@@ -140,7 +142,13 @@ impl Arena {
     }
 
     /// Makes a block of particular free bytes of `born.stream`.
-    pub(crate) fn take_at(&mut self, extent: Extent, requested: Bytes, born: Mark, flags: BlockFlags) -> SpanId {
+    pub(crate) fn take_at(
+        &mut self,
+        extent: Extent,
+        requested: Bytes,
+        born: Mark,
+        flags: BlockFlags,
+    ) -> SpanId {
         let id = self.cut(extent, |_| {});
         self.occupy(id, requested, born, flags);
         id

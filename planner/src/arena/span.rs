@@ -89,8 +89,14 @@ impl Spans {
     pub(super) fn new(size: Bytes) -> (Self, SpanId) {
         let mut spans = Self::default();
         let none = SpanId::NONE;
-        spans.first =
-            spans.insert(Span { offset: 0, size, state: State::Gap, prev: none, next: none, children: [none; 2] });
+        spans.first = spans.insert(Span {
+            offset: 0,
+            size,
+            state: State::Gap,
+            prev: none,
+            next: none,
+            children: [none; 2],
+        });
         let first = spans.first;
         (spans, first)
     }
@@ -125,7 +131,8 @@ impl Spans {
     #[inline]
     pub(super) fn split(&mut self, id: SpanId, size: Bytes) -> SpanId {
         let whole = self[id];
-        let rest = self.insert(Span { offset: whole.offset + size, size: whole.size - size, prev: id, ..whole });
+        let rest =
+            self.insert(Span { offset: whole.offset + size, size: whole.size - size, prev: id, ..whole });
         if let Some(next) = self.slab.get_mut(whole.next.index()) {
             next.prev = rest;
         }

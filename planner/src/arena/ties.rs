@@ -45,7 +45,7 @@ pub struct Ties {
     pub uses: SmallVec<[Use; 2]>,
     /// Guards that know its address.
     pub pins: u32,
-    /// Graphs that know its address. They outlast the free.
+    /// Graphs that know its address.
     pub holds: u32,
 }
 
@@ -65,6 +65,11 @@ impl Ties {
 
     /// Whether anyone relies on the block's address.
     pub fn is_fixed(&self) -> bool {
-        self.pins > 0 || self.holds > 0 || self.uses.iter().any(|it| it.until_freed)
+        self.is_held() || self.uses.iter().any(|it| it.until_freed)
+    }
+
+    /// Whether work that the heap cannot wait for may yet use the block, even once it is freed.
+    pub(crate) fn is_held(&self) -> bool {
+        self.pins > 0 || self.holds > 0
     }
 }

@@ -33,7 +33,10 @@ impl Arena {
             let slots = span.extent().touched_slots(self.chunk);
             let used_slots = slots.iter().take_while(|&slot| !is_gap || slot < self.chunks.frontier());
             for slot in used_slots {
-                ensure(matches!(self.backing(slot), Backing::Home(_)) != is_gap, "exactly the gaps lack homes")?;
+                ensure(
+                    matches!(self.backing(slot), Backing::Home(_)) != is_gap,
+                    "exactly the gaps lack homes",
+                )?;
             }
             let bins = match span.state {
                 State::Gap => {
@@ -69,7 +72,10 @@ impl Arena {
         ensure(count == self.spans.count(), "every span is in the list")?;
         ensure(binned + self.gaps().count() == indexed, "bins hold nothing else")?;
         ensure(tied == self.ties.len(), "every tie has its block")?;
-        ensure((live, awaiting, movable) == (self.live, self.awaiting, self.movable_blocks), "the totals add up")
+        ensure(
+            (live, awaiting, movable) == (self.live, self.awaiting, self.movable_blocks),
+            "the totals add up",
+        )
     }
 
     fn validate_chunks(&self) -> Result<(), BrokenInvariant> {

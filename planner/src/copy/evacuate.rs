@@ -56,14 +56,16 @@ pub(super) fn clear_window(layout: &Layout) -> Option<Draft> {
     let pieces = &layout.pieces;
     (layout.free >= layout.size).then_some(())?;
     let largest_hole = layout.holes().map(|(_, hole)| hole.size()).max()?;
-    let can_clear = |it: &Piece| it.kind == Kind::Hole || it.kind == Kind::Movable && it.extent.size() <= largest_hole;
+    let can_clear =
+        |it: &Piece| it.kind == Kind::Hole || it.kind == Kind::Movable && it.extent.size() <= largest_hole;
 
     let mut starts = Vec::new();
     let (mut end, mut blocks, mut bytes) = (0, 0, 0);
     for (start, first) in pieces.iter().enumerate() {
         end = end.max(start);
         let reach = first.extent.start + layout.size;
-        while let Some(piece) = pieces.get(end).filter(|piece| piece.extent.start < reach && can_clear(piece)) {
+        while let Some(piece) = pieces.get(end).filter(|piece| piece.extent.start < reach && can_clear(piece))
+        {
             if piece.kind == Kind::Movable {
                 (blocks, bytes) = (blocks + 1, bytes + piece.extent.size());
             }
@@ -78,7 +80,8 @@ pub(super) fn clear_window(layout: &Layout) -> Option<Draft> {
     }
     (!starts.is_empty()).then_some(())?;
 
-    let all_holes: BTreeSet<Hole> = layout.holes().map(|(index, hole)| (hole.size(), hole.start, index)).collect();
+    let all_holes: BTreeSet<Hole> =
+        layout.holes().map(|(index, hole)| (hole.size(), hole.start, index)).collect();
     best_of(layout, starts, |start| {
         let window = Extent::at(pieces[start].extent.start, layout.size);
         let inside = start..start + pieces[start..].partition_point(|piece| piece.extent.start < window.end);
@@ -101,7 +104,8 @@ pub(super) fn empty_chunks(layout: &Layout) -> Option<Draft> {
     let price = |at: usize| {
         layout.prices.copying(clusters[at].blocks, clusters[at].used) / f64::from(clusters[at].slots.count())
     };
-    let mut order: Vec<_> = (0..clusters.len()).filter(|&at| clusters[at].is_movable).map(|at| (price(at), at)).collect();
+    let mut order: Vec<_> =
+        (0..clusters.len()).filter(|&at| clusters[at].is_movable).map(|at| (price(at), at)).collect();
     order.sort_by(|a, b| a.0.total_cmp(&b.0));
 
     let mut holes = BTreeSet::from_iter(clusters.iter().flat_map(|cluster| {
@@ -115,7 +119,8 @@ pub(super) fn empty_chunks(layout: &Layout) -> Option<Draft> {
     // Holes in the chunks that are next in line are not filled, or those would have to be passed over.
     let (mut closed, mut filled) = (vec![false; clusters.len()], vec![false; clusters.len()]);
     let (mut emptied, mut in_line, mut next) = (0, 0, 0);
-    let mut draft = Draft { micros: layout.mapping_price(layout.size.div_ceil(layout.chunk)), ..Draft::default() };
+    let mut draft =
+        Draft { micros: layout.mapping_price(layout.size.div_ceil(layout.chunk)), ..Draft::default() };
     for &(_, at) in &order {
         while let Some(&(_, ahead)) = order.get(next).filter(|_| emptied + in_line < wanted) {
             closed[ahead] = !filled[ahead];

@@ -40,7 +40,11 @@ fn join<'a>(layout: &Layout, clusters: impl Iterator<Item = &'a Cluster>, site: 
         for (index, piece) in layout.around(cluster) {
             match piece.kind {
                 Kind::Movable => {
-                    packer.push(layout, piece.span, Extent::at(piece.extent.start - old + new, piece.extent.size()));
+                    packer.push(
+                        layout,
+                        piece.span,
+                        Extent::at(piece.extent.start - old + new, piece.extent.size()),
+                    );
                 }
                 _ => draft.holes.push(index),
             }
@@ -60,7 +64,11 @@ fn longest_vacancy(layout: &Layout) -> Option<Slots> {
     let is_vacant = |&slot: &Slot| match layout.arena.backing(slot) {
         Backing::Unmapped => true,
         Backing::Home(_) => false,
-        Backing::Stale { last_use, .. } => layout.supply.evict == Evict::All || layout.space.timeline.is_finished(last_use),
+        Backing::Stale { last_use, .. } => {
+            layout.supply.evict == Evict::All || layout.space.timeline.is_finished(last_use)
+        }
     };
-    Slots::group((0..layout.arena.slot_count()).map(Slot).filter(is_vacant)).into_iter().max_by_key(|it| it.count())
+    Slots::group((0..layout.arena.slot_count()).map(Slot).filter(is_vacant))
+        .into_iter()
+        .max_by_key(|it| it.count())
 }

@@ -52,7 +52,14 @@ pub(super) struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    pub(super) fn new(space: &'a Space, arena: &'a Arena, stream: StreamId, size: Bytes, supply: Supply, reach: Standing) -> Self {
+    pub(super) fn new(
+        space: &'a Space,
+        arena: &'a Arena,
+        stream: StreamId,
+        size: Bytes,
+        supply: Supply,
+        reach: Standing,
+    ) -> Self {
         let mut pieces: Vec<Piece> = Vec::with_capacity(arena.spans.count());
         for (id, span) in arena.spans() {
             let kind = match space.standing(arena, span, stream) {
@@ -78,13 +85,21 @@ impl<'a> Layout<'a> {
     }
 
     pub(super) fn holes(&self) -> impl Iterator<Item = (usize, Extent)> {
-        self.pieces.iter().enumerate().filter(|(_, it)| it.kind == Kind::Hole).map(|(index, it)| (index, it.extent))
+        self.pieces
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.kind == Kind::Hole)
+            .map(|(index, it)| (index, it.extent))
     }
 
     /// How many chunks of a hole could change home.
     #[inline]
     pub(super) fn loose_in(&self, hole: Extent) -> u64 {
-        if self.supply.remap && hole.size() >= self.chunk { hole.whole_slots(self.chunk).count().into() } else { 0 }
+        if self.supply.remap && hole.size() >= self.chunk {
+            hole.whole_slots(self.chunk).count().into()
+        } else {
+            0
+        }
     }
 
     /// What the loose chunks leave for copying to find.
@@ -99,7 +114,9 @@ impl<'a> Layout<'a> {
     pub(super) fn clusters(&self) -> Vec<Cluster> {
         let mut clusters: Vec<Cluster> = Vec::new();
         let mut end = 0;
-        for (index, piece) in self.pieces.iter().enumerate().filter(|(_, it)| matches!(it.kind, Kind::Movable | Kind::Fixed)) {
+        for (index, piece) in
+            self.pieces.iter().enumerate().filter(|(_, it)| matches!(it.kind, Kind::Movable | Kind::Fixed))
+        {
             if piece.extent.start >= end {
                 let slots = piece.extent.touched_slots(self.chunk);
                 clusters.push(Cluster { slots, pieces: index..index, blocks: 0, used: 0, is_movable: true });
@@ -121,7 +138,9 @@ impl<'a> Layout<'a> {
     pub(super) fn around(&self, cluster: &Cluster) -> impl Iterator<Item = (usize, &Piece)> {
         let extent = cluster.slots.extent(self.chunk);
         let indices = cluster.pieces.start.saturating_sub(1)..(cluster.pieces.end + 1).min(self.pieces.len());
-        indices.map(|index| (index, &self.pieces[index])).filter(move |(_, piece)| piece.extent.overlaps(extent))
+        indices
+            .map(|index| (index, &self.pieces[index]))
+            .filter(move |(_, piece)| piece.extent.overlaps(extent))
     }
 }
 
@@ -150,7 +169,11 @@ impl Draft {
 ///
 /// An estimate is a lower bound. Small layouts get every start that could still win, and large ones
 /// the first few, which keeps planning linear.
-pub(super) fn best_of(layout: &Layout, mut starts: Vec<(f64, usize)>, mut draft: impl FnMut(usize) -> Option<Draft>) -> Option<Draft> {
+pub(super) fn best_of(
+    layout: &Layout,
+    mut starts: Vec<(f64, usize)>,
+    mut draft: impl FnMut(usize) -> Option<Draft>,
+) -> Option<Draft> {
     let tries = (4096 / layout.pieces.len().max(1)).max(2);
     let order = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
     if starts.len() > tries {

@@ -39,7 +39,8 @@ pub(super) fn draft(layout: &Layout) -> Option<Draft> {
     if layout.loose_chunks == 0 && !layout.supply.remap {
         return best;
     }
-    let with_mapping = starts(layout, layout.deficit(), |hole| hole.size() - layout.loose_in(hole) * layout.chunk);
+    let with_mapping =
+        starts(layout, layout.deficit(), |hole| hole.size() - layout.loose_in(hole) * layout.chunk);
     Draft::min(best, best_of(layout, with_mapping, |start| slide_from(layout, start)))
 }
 
@@ -91,7 +92,8 @@ fn slide_from(layout: &Layout, start: usize) -> Option<Draft> {
             }
         }
         let hole = Extent { start: packer.cursor, end: piece.extent.end };
-        let gap = layout.pieces.get(index + 1).filter(|next| next.kind == Kind::Gap).map(|gap| gap.extent.size());
+        let gap =
+            layout.pieces.get(index + 1).filter(|next| next.kind == Kind::Gap).map(|gap| gap.extent.size());
         if let Some(maps) = maps_to_finish(layout, hole, gap, loose) {
             let micros = packer.micros + layout.mapping_price(maps);
             if best.is_none_or(|best| micros < best.0) {
@@ -106,13 +108,19 @@ fn slide_from(layout: &Layout, start: usize) -> Option<Draft> {
 }
 
 /// The mappings that turn `hole` into the span wanted, with `loose` chunks to be had elsewhere.
-pub(super) fn maps_to_finish(layout: &Layout, hole: Extent, gap_after: Option<Bytes>, loose: u64) -> Option<u64> {
+pub(super) fn maps_to_finish(
+    layout: &Layout,
+    hole: Extent,
+    gap_after: Option<Bytes>,
+    loose: u64,
+) -> Option<u64> {
     let short = layout.size.saturating_sub(hole.size());
     if short == 0 {
         Some(0)
     } else if gap_after.is_some_and(|gap| gap >= short) && loose * layout.chunk >= short {
         Some(short.div_ceil(layout.chunk))
     } else {
-        ((loose + layout.loose_in(hole)) * layout.chunk >= layout.size).then(|| layout.size.div_ceil(layout.chunk))
+        ((loose + layout.loose_in(hole)) * layout.chunk >= layout.size)
+            .then(|| layout.size.div_ceil(layout.chunk))
     }
 }

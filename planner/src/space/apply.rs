@@ -11,7 +11,7 @@ impl Space {
     pub(crate) fn is_takeable(&self, arena: &Arena, span: &Span) -> bool {
         match span.state {
             State::Free(_) => true,
-            State::Awaiting { .. } => arena.ties(span).is_some_and(|ties| ties.holds == 0),
+            State::Awaiting { .. } => arena.ties(span).is_some_and(|ties| !ties.is_held()),
             State::Gap | State::Live { .. } => false,
         }
     }
@@ -24,7 +24,9 @@ impl Space {
             State::Live { born, .. } => Some(self.timeline.now(born.stream)),
         };
         let others = arena.ties(span).into_iter().flat_map(|ties| ties.marks());
-        own.into_iter().chain(others).filter(move |&mark| mark.stream != stream && !self.timeline.is_finished(mark))
+        own.into_iter()
+            .chain(others)
+            .filter(move |&mark| mark.stream != stream && !self.timeline.is_finished(mark))
     }
 
     /// Enters one step, which the driver has carried out. Returns how many blocks it shifted.
@@ -55,11 +57,9 @@ impl Space {
         0
     }
 
-    /// Enters every step, as if the driver had carried them out.
-    pub fn rehearse(&mut self, plan: &Plan) {
-        for step in &plan.steps {
-            self.apply(plan.arena, plan.stream, step);
-        }
+    /// Enters every step, as if the driver had carried them out. Returns how many blocks it shifted.
+    pub fn rehearse(&mut self, plan: &Plan) -> u64 {
+        plan.steps.iter().map(|step| self.apply(plan.arena, plan.stream, step)).sum()
     }
 
     /// Tells the policy of a plan that is about to be carried out.
@@ -67,7 +67,9 @@ impl Space {
         let (mut remapped, mut mapped, mut settled) = (0, 0, 0);
         for step in &plan.steps {
             match step {
-                Step::Map { twin, .. } => (remapped, mapped) = (remapped + u64::from(twin.is_some()), mapped + 1),
+                Step::Map { twin, .. } => {
+                    (remapped, mapped) = (remapped + u64::from(twin.is_some()), mapped + 1)
+                }
                 Step::Settle(slots) => settled += u64::from(slots.count()),
                 _ => {}
             }
@@ -78,7 +80,8 @@ impl Space {
     fn claim(&mut self, id: ArenaId, stream: StreamId, extent: Extent) {
         let arena = &mut self.arenas[id.index()];
         if arena.awaiting_bytes() > 0 {
-            let awaiting = arena.overlapping(extent).filter(|(_, span)| matches!(span.state, State::Awaiting { .. }));
+            let awaiting =
+                arena.overlapping(extent).filter(|(_, span)| matches!(span.state, State::Awaiting { .. }));
             for span in awaiting.map(|(span, _)| span).collect::<Vec<_>>() {
                 let after_the_waits = self.timeline.stamp(stream);
                 self.stop_awaiting(BlockId { arena: id, span }, after_the_waits);
@@ -91,8 +94,9 @@ impl Space {
         let arena = &mut self.arenas[id.index()];
         let [old, new] = [from, to].map(|slots| slots.extent(arena.chunk_size()));
         let live = arena.overlapping(old).filter(|(_, span)| matches!(span.state, State::Live { .. }));
-        let blocks: Vec<_> =
-            live.map(|(block, span)| (block, Extent::at(span.offset - old.start + new.start, span.size))).collect();
+        let blocks: Vec<_> = live
+            .map(|(block, span)| (block, Extent::at(span.offset - old.start + new.start, span.size)))
+            .collect();
         let now = self.timeline.stamp(stream);
         blocks.iter().for_each(|&(block, _)| arena.lift(block, now, &mut self.timeline));
         arena.vacate(from, stream, &self.timeline);

@@ -55,7 +55,13 @@ impl Space {
 
     /// The hot path: best fit among the free spans of `stream`, in an arena that is awake.
     #[inline]
-    pub fn take(&mut self, arena: ArenaId, stream: StreamId, requested: Bytes, flags: BlockFlags) -> Option<BlockId> {
+    pub fn take(
+        &mut self,
+        arena: ArenaId,
+        stream: StreamId,
+        requested: Bytes,
+        flags: BlockFlags,
+    ) -> Option<BlockId> {
         let span = self.arenas[arena.index()].take(requested, self.timeline.now(stream), flags)?;
         self.timeline.add_user(stream);
         self.resident += round_size(requested);
@@ -88,7 +94,14 @@ impl Space {
     }
 
     /// Makes a block of bytes that `stream` has just claimed.
-    pub fn take_at(&mut self, arena: ArenaId, stream: StreamId, start: u64, requested: Bytes, flags: BlockFlags) -> BlockId {
+    pub fn take_at(
+        &mut self,
+        arena: ArenaId,
+        stream: StreamId,
+        start: u64,
+        requested: Bytes,
+        flags: BlockFlags,
+    ) -> BlockId {
         let extent = Extent::at(start, round_size(requested));
         let span = self.arenas[arena.index()].take_at(extent, requested, self.timeline.now(stream), flags);
         self.timeline.add_user(stream);
@@ -134,7 +147,7 @@ impl Space {
 
     /// Whether a freed block with these ties is not yet reusable.
     pub(super) fn is_binding(&self, ties: &Ties) -> bool {
-        ties.holds > 0 || ties.marks().any(|mark| !self.timeline.is_finished(mark))
+        ties.is_held() || ties.marks().any(|mark| !self.timeline.is_finished(mark))
     }
 
     fn edit_ties(&mut self, block: BlockId, edit: impl FnOnce(&mut Ties)) {
@@ -155,10 +168,13 @@ impl Space {
         edit(it);
     }
 
-    /// The work queued so far on another stream uses the block.
+    /// The work queued so far on `stream` uses the block, which may be freed and still pinned.
     pub fn use_until_now(&mut self, block: BlockId, stream: StreamId) {
         let now = self.timeline.stamp(stream);
         self.edit_ties(block, |ties| ties.use_by(stream).last = now.epoch);
+        if self.born(block).is_none() {
+            self.waiters[stream.index()].push(Reverse((now.epoch, block)));
+        }
     }
 
     /// Another stream has been made to wait for the block's own.
@@ -169,6 +185,7 @@ impl Space {
     /// Counts one more, or one fewer, guard that knows the block's address.
     pub fn set_pinned(&mut self, block: BlockId, pinned: bool) {
         self.edit_ties(block, |ties| ties.pins = if pinned { ties.pins + 1 } else { ties.pins - 1 });
+        self.review(block);
     }
 
     /// Counts one more, or one fewer, graph that knows the block's address.
@@ -202,7 +219,13 @@ impl Space {
         let span = self.block(block);
         let State::Awaiting { freed, flags, ties } = span.state else { return };
         let extent = span.extent();
-        self.reusable.push(Freed { arena: block.arena, extent, stream: freed.stream, flags, awaiting: false });
+        self.reusable.push(Freed {
+            arena: block.arena,
+            extent,
+            stream: freed.stream,
+            flags,
+            awaiting: false,
+        });
         self.arenas[block.arena.index()].stop_awaiting(block.span, ties, last_use);
     }
 

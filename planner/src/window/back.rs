@@ -59,7 +59,8 @@ impl Survey<'_> {
         if window.maps == 0 {
             return Vec::new();
         }
-        let mut donors = self.find_backers(window.extent.touched_slots(self.arena.chunk_size()), supply).donors;
+        let mut donors =
+            self.find_backers(window.extent.touched_slots(self.arena.chunk_size()), supply).donors;
         donors.sort_unstable();
         Slots::group(donors)
     }
@@ -112,8 +113,10 @@ impl Survey<'_> {
             // Small stretches go first: a large one may yet serve a request where it is.
             let mut stretches: Vec<_> = self.stretches.iter().collect();
             stretches.sort_by_key(|stretch| (stretch.standing, stretch.extent.size()));
-            let homes = stretches.iter().flat_map(|it| it.extent.whole_slots(self.arena.chunk_size()).iter().rev());
-            let is_donor = |&slot: &Slot| matches!(roles.of(slot), Role::Offer { chunk, .. } if !used[chunk.index()]);
+            let homes =
+                stretches.iter().flat_map(|it| it.extent.whole_slots(self.arena.chunk_size()).iter().rev());
+            let is_donor =
+                |&slot: &Slot| matches!(roles.of(slot), Role::Offer { chunk, .. } if !used[chunk.index()]);
             backers.donors.extend(homes.filter(is_donor).take(wanted));
             // Chunks that stay in order can be revived together later.
             backers.donors.sort_unstable();

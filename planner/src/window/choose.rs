@@ -65,7 +65,8 @@ pub(super) struct Roles<'a> {
 impl<'a> Roles<'a> {
     pub(super) fn new(survey: &'a Survey<'a>, supply: Supply) -> Self {
         let chunks = &survey.arena.chunks;
-        let mut roles = Self { survey, chunks, evict: supply.evict, donor: vec![false; chunks.id_limit()], donors: 0 };
+        let mut roles =
+            Self { survey, chunks, evict: supply.evict, donor: vec![false; chunks.id_limit()], donors: 0 };
         for stretch in survey.stretches.iter().filter(|_| supply.remap) {
             for slot in stretch.extent.whole_slots(survey.arena.chunk_size()).iter() {
                 if let Backing::Home(chunk) = chunks.backing(slot) {
@@ -81,7 +82,9 @@ impl<'a> Roles<'a> {
     pub(super) fn of(&self, slot: Slot) -> Role {
         match self.chunks.backing(slot) {
             Backing::Unmapped => Role::Empty,
-            Backing::Home(chunk) if self.donor[chunk.index()] => Role::Offer { chunk, at_home: true, can_go: false },
+            Backing::Home(chunk) if self.donor[chunk.index()] => {
+                Role::Offer { chunk, at_home: true, can_go: false }
+            }
             Backing::Home(_) => Role::Fixed,
             Backing::Stale { chunk, last_use } => {
                 let can_go = match self.evict {
@@ -152,7 +155,8 @@ impl Survey<'_> {
         let mut best = None;
         for run in self.runs.iter().filter(|run| run.size() >= size) {
             // Beyond the frontier all windows are alike, so the first of them will do.
-            let last_start = ((run.end - size) / chunk).min(self.arena.chunks.frontier().0.into()).max(run.start / chunk);
+            let last_start =
+                ((run.end - size) / chunk).min(self.arena.chunks.frontier().0.into()).max(run.start / chunk);
             let mut inside = Slots::at(Slot((run.start / chunk) as u32), 0);
             let aligned_count = size.div_ceil(chunk) as u32;
             while u64::from(inside.start.0) <= last_start {
@@ -169,7 +173,12 @@ impl Survey<'_> {
                 if tally.blocked == 0 && must_create <= supply.growth {
                     let (maps, unmaps) = (tally.whole - tally.offered, tally.occupied - tally.offered);
                     // Unmapping takes about half as long as mapping.
-                    let score = (must_create.saturating_sub(supply.allowed), 2 * maps + unmaps, tally.gaps, tally.whole);
+                    let score = (
+                        must_create.saturating_sub(supply.allowed),
+                        2 * maps + unmaps,
+                        tally.gaps,
+                        tally.whole,
+                    );
                     if best.is_none_or(|(least, _)| score < least) {
                         best = Some((score, Window { extent, maps: maps as u32, must_create }));
                     }

@@ -67,10 +67,17 @@ impl Space {
 
 impl<'a> Survey<'a> {
     /// Surveys the bytes whose standing is no worse than `reach`.
-    pub(crate) fn new(space: &'a Space, arena: &'a Arena, stream: StreamId, reach: Standing, depth: Depth) -> Self {
+    pub(crate) fn new(
+        space: &'a Space,
+        arena: &'a Arena,
+        stream: StreamId,
+        reach: Standing,
+        depth: Depth,
+    ) -> Self {
         let mut survey = Self { space, arena, stream, stretches: Vec::new(), runs: Vec::new() };
         let is_open = |span: &Span| {
- span.state == State::Gap || space.standing(arena, span, stream).is_some_and(|it| it <= reach) };
+            span.state == State::Gap || space.standing(arena, span, stream).is_some_and(|it| it <= reach)
+        };
         let mut seeds: Vec<(u64, SpanId)> = Vec::new();
         let mut sow = |id: SpanId| {
             let span = arena.span(id);
@@ -144,7 +151,9 @@ impl<'a> Survey<'a> {
 
     /// Adds what the asking stream must wait for before it claims `extent`.
     pub(crate) fn add_hazards(&self, extent: Extent, waits: &mut Marks) {
-        for stretch in self.stretches[self.overlapping(extent)].iter().filter(|it| it.standing == Standing::Busy) {
+        for stretch in
+            self.stretches[self.overlapping(extent)].iter().filter(|it| it.standing == Standing::Busy)
+        {
             let end = stretch.extent.end.min(extent.end);
             let spans = self.arena.spans.iter_from(stretch.first).take_while(|(_, span)| span.offset < end);
             for (_, span) in spans.filter(|(_, span)| span.extent().overlaps(extent)) {

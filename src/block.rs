@@ -1,0 +1,224 @@
+//! Blocks, movable and not, and the guard that holds one still.
+
+use std::fmt;
+use std::sync::Arc;
+
+use vmheap_planner::BlockId;
+
+use crate::driver::Address;
+use crate::engine::{Engine, Grant};
+use crate::error::{Error, Result};
+use crate::stream::Stream;
+
+/// Memory that keeps its address and contents until it is dropped, unless its pool sleeps.
+///
+/// Work on the stream that allocated it needs no declaring. Work on any other must be declared, by
+/// [`record_stream`](Self::record_stream), [`finish_on`](Self::finish_on) or [`pin`](Self::pin), or
+/// the memory may be reused under it.
+pub struct Block {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) id: Option<BlockId>,
+    address: Address,
+    size: u64,
+}
+
+impl Block {
+    #[inline]
+    pub(crate) fn new(engine: Arc<Engine>, grant: Grant, size: u64) -> Self {
+        Self { engine, id: grant.block, address: grant.address, size }
+    }
+
+    /// Its first byte's address: a multiple of 512, and 0 if it is empty.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Its address as a pointer. The host may follow it only if the heap is a host heap.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
+    /// The size that was asked for.
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Whether that was 0.
+    pub fn is_empty(&self) -> bool {
+        self.size == 0
+    }
+
+    /// Declares that `stream` uses the block until it is dropped, as in PyTorch.
+    pub fn record_stream(&self, stream: &Stream) -> Result<()> {
+        self.id.map_or(Ok(()), |id| self.engine.record_stream(id, stream))
+    }
+
+    /// Declares that the work queued on `stream` so far uses the block, as in Paddle.
+    pub fn finish_on(&self, stream: &Stream) -> Result<()> {
+        self.id.map_or(Ok(()), |id| self.engine.finish_on(id, stream))
+    }
+
+    /// Lends the block to `stream`, ordering both ends of the loan. The first pin on a stream other
+    /// than the block's own makes it wait for that one; dropping the guard is
+    /// [`finish_on`](Self::finish_on). If `stream` is being captured, the graph keeps the block.
+    pub fn pin(&self, stream: &Stream) -> Result<Pinned> {
+        let address = self.id.map_or(Ok(0), |id| self.engine.pin(id, stream))?;
+        Ok(Pinned {
+            engine: self.engine.clone(),
+            id: self.id,
+            stream: stream.clone(),
+            address,
+            size: self.size,
+        })
+    }
+
+    /// Frees the block, which `current` may have used without declaring it.
+    ///
+    /// Its own stream can reuse it at once, as PyTorch code expects. But it changes stream, or is
+    /// unmapped, only after `current` has passed a fence too.
+    pub fn free_from(mut self, current: &Stream) {
+        if let Some(id) = self.id.take() {
+            self.engine.free_from(id, self.size, current);
+        }
+    }
+
+    /// Copies bytes from `offset` to the host, after the work on the block's own stream, and waits.
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let Some(id) = self.within(offset, into.len())? else { return Ok(()) };
+        // SAFETY: the range is in the block, which is pinned, and `write` needs it exclusively.
+        self.engine.transfer(id, |address, stream| unsafe {
+            self.engine.driver.read(address + offset, into, stream)
+        })
+    }
+
+    /// Copies bytes from the host to `offset`, after the work on the block's own stream, and waits.
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        let Some(id) = self.within(offset, bytes.len())? else { return Ok(()) };
+        // SAFETY: the range is in the block, which is pinned and borrowed exclusively.
+        self.engine.transfer(id, |address, stream| unsafe {
+            self.engine.driver.write(address + offset, bytes, stream)
+        })
+    }
+
+    /// The block, if the range is in it and not empty.
+    fn within(&self, offset: u64, length: usize) -> Result<Option<BlockId>> {
+        match offset.checked_add(length as u64) {
+            Some(end) if end <= self.size => Ok(self.id.filter(|_| length > 0)),
+            _ => Err(Error::InvalidArgument(format!(
+                "{length} bytes at {offset} are outside a block of {}",
+                self.size
+            ))),
+        }
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.engine.free(id, self.size);
+        }
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Block({} bytes at {:#x})", self.size, self.address)
+    }
+}
+
+/// Memory that compaction may move whenever it is not pinned, so only a pin tells its address.
+///
+/// A move is ordered after every earlier pin's work and before every later one's, on any stream,
+/// without the host waiting. The block then belongs to the stream that moved it.
+///
+/// ```
+/// # let heap = vmheap::Heap::host(Default::default())?;
+/// let cache = heap.alloc_movable(64 << 20)?;
+/// {
+///     let pinned = cache.pin(heap.default_stream())?;
+///     assert_ne!(pinned.address(), 0); // queue work that uses this address
+/// }
+/// heap.compact()?; // which may move it
+/// # Ok::<(), vmheap::Error>(())
+/// ```
+pub struct Movable(pub(crate) Block);
+
+impl Movable {
+    /// The size that was asked for.
+    pub fn size(&self) -> u64 {
+        self.0.size
+    }
+
+    /// Whether that was 0.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Holds the block still for work on `stream`, as [`Block::pin`] lends one.
+    pub fn pin(&self, stream: &Stream) -> Result<Pinned> {
+        self.0.pin(stream)
+    }
+
+    /// See [`Block::read`].
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.0.read(offset, into)
+    }
+
+    /// See [`Block::write`].
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.0.write(offset, bytes)
+    }
+}
+
+impl fmt::Debug for Movable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Movable({} bytes)", self.size())
+    }
+}
+
+/// A block held still for work on one stream. Queue that work before dropping the guard.
+///
+/// It may outlive its block, whose memory then goes to nobody until the guard is dropped too.
+#[must_use = "the address is valid only while the guard lives"]
+pub struct Pinned {
+    engine: Arc<Engine>,
+    id: Option<BlockId>,
+    stream: Stream,
+    address: Address,
+    size: u64,
+}
+
+impl Pinned {
+    /// The block's address while the guard lives, and 0 if it is empty.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// That address as a pointer. The host may follow it only if the heap is a host heap.
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
+    /// The size that was asked for.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.engine.unpin(id, &self.stream);
+        }
+    }
+}
+
+impl fmt::Debug for Pinned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pinned({} bytes at {:#x})", self.size, self.address)
+    }
+}

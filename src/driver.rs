@@ -1,0 +1,191 @@
+//! The seam between the heap and a device. All `unsafe` that touches memory is behind it.
+
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+pub(crate) mod fork;
+pub(crate) mod host;
+pub(crate) mod model;
+pub(crate) mod sim;
+
+use crate::error::{DriverError, Error};
+use crate::stream::Stream;
+
+/// A byte's address, on the device or the host.
+pub(crate) type Address = u64;
+
+/// A driver's name for a chunk of physical memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handle(pub(crate) u64);
+
+/// Which driver is behind a heap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// A GPU.
+    Cuda,
+    /// Real host memory, with modelled streams.
+    Host,
+    /// No memory at all, with modelled streams. It decides as `Host` does.
+    Sim,
+}
+
+/// What a heap runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Device {
+    /// Which driver.
+    pub backend: Backend,
+    /// The CUDA device's number, or 0.
+    pub ordinal: u32,
+    /// Its memory, in bytes.
+    pub total_bytes: u64,
+    /// The size of its smallest chunk.
+    pub granularity: u64,
+}
+
+impl Device {
+    fn modelled(backend: Backend, total_bytes: u64) -> Self {
+        Self { backend, ordinal: 0, total_bytes, granularity: 2 << 20 }
+    }
+}
+
+/// Addresses and sizes of chunks are multiples of the granularity. A call that fails changes nothing,
+/// and only `synchronize`, `read` and `write` wait for the device.
+pub(crate) trait Driver: Send + Sync {
+    fn device(&self) -> Device;
+
+    /// The memory that nobody holds, if others may use the device too.
+    fn free_memory(&self) -> Result<Option<u64>, DriverError> {
+        Ok(None)
+    }
+
+    fn new_stream(&self) -> Result<Stream, Error>;
+
+    /// Waits for all work on the device.
+    fn synchronize(&self) -> Result<(), DriverError>;
+
+    fn reserve(&self, size: u64) -> Result<Address, DriverError>;
+
+    /// # Safety
+    /// It is exactly one reservation, with nothing mapped in it.
+    unsafe fn unreserve(&self, address: Address, size: u64) -> Result<(), DriverError>;
+
+    fn create(&self, size: u64) -> Result<Handle, DriverError>;
+
+    /// # Safety
+    /// The chunk has this size, is mapped nowhere, and is not named again.
+    unsafe fn release(&self, chunk: Handle, size: u64) -> Result<(), DriverError>;
+
+    /// Maps a whole chunk for reading and writing, by the device and by its peers.
+    ///
+    /// # Safety
+    /// The chunk exists and has this size, and the range is reserved and unmapped.
+    unsafe fn map(&self, address: Address, size: u64, chunk: Handle) -> Result<(), DriverError>;
+
+    /// # Safety
+    /// It is exactly one mapping, and the host has seen all work that uses it finish.
+    unsafe fn unmap(&self, address: Address, size: u64) -> Result<(), DriverError>;
+
+    /// Lets device `peer` use these mappings, and all later ones.
+    fn add_peer(&self, peer: u32, _mappings: &[(Address, u64)]) -> Result<(), Error> {
+        Err(Error::InvalidArgument(format!("device {peer} cannot be a peer of a heap that is not on a GPU")))
+    }
+
+    /// Queues a copy.
+    ///
+    /// # Safety
+    /// Both ranges are mapped and share no physical byte, and `stream` is ordered after all their uses.
+    unsafe fn copy(&self, to: Address, from: Address, size: u64, stream: &Stream) -> Result<(), DriverError>;
+
+    /// Copies to the host after the work on `stream`, and returns when that is done.
+    ///
+    /// # Safety
+    /// The range stays mapped, and no other thread writes it, until then.
+    unsafe fn read(&self, from: Address, into: &mut [u8], stream: &Stream) -> Result<(), Error>;
+
+    /// Copies from the host after the work on `stream`, and returns when that is done.
+    ///
+    /// # Safety
+    /// The range stays mapped, and no other thread touches it, until then.
+    unsafe fn write(&self, to: Address, bytes: &[u8], stream: &Stream) -> Result<(), Error>;
+}
+
+/// A driver's side of a stream.
+#[derive(Debug)]
+pub(crate) enum Queue {
+    Model(model::Queue),
+    #[cfg(feature = "cuda")]
+    Cuda(cuda::Queue),
+}
+
+/// A point in a queue's work.
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    Model(model::Event),
+    #[cfg(feature = "cuda")]
+    Cuda(cuda::Event),
+}
+
+/// Runs the same expression on either variant.
+macro_rules! on_either {
+    ($value:expr, $inner:ident => $body:expr) => {
+        match $value {
+            Self::Model($inner) => $body,
+            #[cfg(feature = "cuda")]
+            Self::Cuda($inner) => $body,
+        }
+    };
+}
+
+impl Queue {
+    /// Fails, and does no harm, if the queue is being captured.
+    pub(crate) fn record(&self) -> Result<Event, DriverError> {
+        on_either!(self, queue => queue.record())
+    }
+
+    /// Makes later work on this queue wait for `event`.
+    pub(crate) fn wait(&self, event: &Event) -> Result<(), DriverError> {
+        on_either!(self, queue => queue.wait(event))
+    }
+
+    /// Makes later work on this queue wait for the work on `other`, which may be in the same capture.
+    pub(crate) fn follow(&self, other: &Self) -> Result<(), DriverError> {
+        on_either!(self, queue => queue.follow(other))
+    }
+
+    pub(crate) fn is_idle(&self) -> Result<bool, DriverError> {
+        on_either!(self, queue => queue.is_idle())
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<(), DriverError> {
+        on_either!(self, queue => queue.synchronize())
+    }
+
+    /// The driver's number for the capture that the queue is in.
+    pub(crate) fn capture_id(&self) -> Result<Option<u64>, DriverError> {
+        match self {
+            Self::Model(_) => Ok(None),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(queue) => queue.capture_id(),
+        }
+    }
+
+    /// The number of its GPU.
+    pub(crate) fn ordinal(&self) -> Option<u32> {
+        match self {
+            Self::Model(_) => None,
+            #[cfg(feature = "cuda")]
+            Self::Cuda(queue) => Some(queue.ordinal()),
+        }
+    }
+}
+
+impl Event {
+    pub(crate) fn is_complete(&self) -> Result<bool, DriverError> {
+        on_either!(self, event => event.is_complete())
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<(), DriverError> {
+        on_either!(self, event => event.synchronize())
+    }
+}

@@ -1,0 +1,143 @@
+//! Real memory with no GPU. Chunks are ranges of one sparse memfd, mapped into reserved addresses,
+//! so that a chunk can have two addresses and touching an unmapped one faults.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::os::fd::OwnedFd;
+use std::ptr;
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
+use rustix::io::Errno;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+
+use super::model::Queues;
+use super::{Address, Backend, Device, Driver, Handle};
+use crate::error::{DriverError, Error};
+use crate::stream::Stream;
+
+pub(crate) struct Host {
+    device: Device,
+    queues: Queues,
+    file: OwnedFd,
+    ranges: Mutex<FileRanges>,
+}
+
+/// A handle is an offset in the file.
+#[derive(Default)]
+struct FileRanges {
+    end: u64,
+    /// By size.
+    vacant: HashMap<u64, Vec<Handle>>,
+}
+
+fn failure(call: &'static str) -> impl Fn(Errno) -> DriverError {
+    move |errno| {
+        let hint = match (call, errno) {
+            ("memfd_create", Errno::MFILE | Errno::NFILE) => "; raise the limit on open files (ulimit -n)",
+            ("mmap", Errno::NOMEM) => "; raise vm.max_map_count or the address space limit (ulimit -v)",
+            _ => "",
+        };
+        DriverError::failed(call, errno.raw_os_error(), format!("{errno}{hint}"))
+    }
+}
+
+fn pointer(address: Address) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// Takes addresses that fault when touched: anywhere, or with `at` in place of what is there.
+///
+/// # Safety
+/// Nothing uses the range at `at`, which is the caller's.
+unsafe fn map_nothing(at: Option<Address>, size: u64) -> Result<Address, DriverError> {
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | at.map_or(MapFlags::empty(), |_| MapFlags::FIXED);
+    // SAFETY: the kernel picks unused addresses, or the caller vouches for these.
+    let start = unsafe { mmap_anonymous(pointer(at.unwrap_or(0)), size as usize, ProtFlags::empty(), flags) };
+    Ok(start.map_err(failure("mmap"))?.expose_provenance() as Address)
+}
+
+impl Host {
+    pub(crate) fn new(total_bytes: u64) -> Result<Self, DriverError> {
+        let file = memfd_create("vmheap", MemfdFlags::CLOEXEC).map_err(failure("memfd_create"))?;
+        let device = Device::modelled(Backend::Host, total_bytes);
+        Ok(Self { device, queues: Queues::default(), file, ranges: Mutex::default() })
+    }
+}
+
+impl Driver for Host {
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn new_stream(&self) -> Result<Stream, Error> {
+        Ok(self.queues.new_stream())
+    }
+
+    fn synchronize(&self) -> Result<(), DriverError> {
+        self.queues.synchronize()
+    }
+
+    fn reserve(&self, size: u64) -> Result<Address, DriverError> {
+        // SAFETY: no address is given, so nothing is replaced.
+        unsafe { map_nothing(None, size) }
+    }
+
+    unsafe fn unreserve(&self, address: Address, size: u64) -> Result<(), DriverError> {
+        // SAFETY: the caller says that this is our reservation, and empty.
+        unsafe { munmap(pointer(address), size as usize) }.map_err(failure("munmap"))
+    }
+
+    fn create(&self, size: u64) -> Result<Handle, DriverError> {
+        let mut ranges = self.ranges.lock();
+        if let Some(chunk) = ranges.vacant.get_mut(&size).and_then(Vec::pop) {
+            return Ok(chunk);
+        }
+        ftruncate(&self.file, ranges.end + size).map_err(failure("ftruncate"))?;
+        ranges.end += size;
+        Ok(Handle(ranges.end - size))
+    }
+
+    unsafe fn release(&self, chunk: Handle, size: u64) -> Result<(), DriverError> {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(&self.file, punch, chunk.0, size).map_err(failure("fallocate"))?;
+        self.ranges.lock().vacant.entry(size).or_default().push(chunk);
+        Ok(())
+    }
+
+    unsafe fn map(&self, address: Address, size: u64, chunk: Handle) -> Result<(), DriverError> {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the caller says that the range is reserved and unmapped, so `FIXED` replaces nothing in use.
+        let start = unsafe { mmap(pointer(address), size as usize, access, flags, &self.file, chunk.0) };
+        start.map_err(failure("mmap"))?.expose_provenance();
+        // A shared mapping would let a forked child write to its parent's blocks.
+        // SAFETY: the advice concerns only the mapping just made.
+        let advised = unsafe { madvise(pointer(address), size as usize, Advice::LinuxDontFork) };
+        // SAFETY: nobody has been given the address yet.
+        advised.map_err(failure("madvise")).inspect_err(|_| _ = unsafe { self.unmap(address, size) })
+    }
+
+    unsafe fn unmap(&self, address: Address, size: u64) -> Result<(), DriverError> {
+        // SAFETY: the caller says that this is our mapping and that nothing uses it.
+        unsafe { map_nothing(Some(address), size) }.map(drop)
+    }
+
+    unsafe fn copy(&self, to: Address, from: Address, size: u64, stream: &Stream) -> Result<(), DriverError> {
+        // SAFETY: the caller says that both ranges are mapped, apart, and not in use.
+        unsafe { ptr::copy_nonoverlapping(pointer(from).cast::<u8>(), pointer(to).cast(), size as usize) };
+        stream.model_work();
+        Ok(())
+    }
+
+    unsafe fn read(&self, from: Address, into: &mut [u8], _: &Stream) -> Result<(), Error> {
+        // SAFETY: the caller says that the range is mapped and not being written.
+        unsafe { ptr::copy(pointer(from).cast(), into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    unsafe fn write(&self, to: Address, bytes: &[u8], _: &Stream) -> Result<(), Error> {
+        // SAFETY: the caller says that the range is mapped and not otherwise in use.
+        unsafe { ptr::copy(bytes.as_ptr(), pointer(to).cast(), bytes.len()) };
+        Ok(())
+    }
+}

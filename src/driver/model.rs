@@ -1,0 +1,117 @@
+//! Streams for the host and sim drivers: as slow as they may be. Work completes only when waited for.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::error::DriverError;
+use crate::stream::Stream;
+
+/// Work is counted in tickets. `completed <= queued`.
+#[derive(Debug, Default)]
+struct Progress {
+    queued: AtomicU64,
+    completed: AtomicU64,
+    /// The latest ticket that an event or a wait has seen. Work needs a new one only after that.
+    observed: AtomicU64,
+    /// Other queues' work that must complete before this one's reaches the ticket.
+    waits: Mutex<VecDeque<(u64, Weak<Progress>, u64)>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Queue(Arc<Progress>);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Event {
+    queue: Arc<Progress>,
+    ticket: u64,
+}
+
+impl Queue {
+    #[inline]
+    pub(crate) fn queue_work(&self) {
+        let observed = self.0.observed.load(Relaxed);
+        if self.0.queued.load(Relaxed) <= observed {
+            self.0.queued.fetch_max(observed + 1, Relaxed);
+        }
+    }
+
+    fn now(&self) -> Event {
+        let ticket = self.0.queued.load(Relaxed);
+        self.0.observed.fetch_max(ticket, Relaxed);
+        Event { queue: self.0.clone(), ticket }
+    }
+
+    pub(super) fn record(&self) -> Result<super::Event, DriverError> {
+        Ok(super::Event::Model(self.now()))
+    }
+
+    pub(super) fn wait(&self, event: &super::Event) -> Result<(), DriverError> {
+        match event {
+            super::Event::Model(event) if event.is_complete()? => {}
+            super::Event::Model(event) => {
+                self.queue_work();
+                self.0.waits.lock().push_back((
+                    self.now().ticket,
+                    Arc::downgrade(&event.queue),
+                    event.ticket,
+                ));
+            }
+            #[cfg(feature = "cuda")]
+            super::Event::Cuda(_) => return Err(DriverError::mismatch()),
+        }
+        Ok(())
+    }
+
+    pub(super) fn follow(&self, other: &super::Queue) -> Result<(), DriverError> {
+        self.wait(&other.record()?)
+    }
+
+    pub(super) fn is_idle(&self) -> Result<bool, DriverError> {
+        Ok(self.0.completed.load(Relaxed) >= self.0.queued.load(Relaxed))
+    }
+
+    pub(super) fn synchronize(&self) -> Result<(), DriverError> {
+        self.now().synchronize()
+    }
+}
+
+impl Event {
+    pub(super) fn is_complete(&self) -> Result<bool, DriverError> {
+        Ok(self.queue.completed.load(Relaxed) >= self.ticket)
+    }
+
+    pub(super) fn synchronize(&self) -> Result<(), DriverError> {
+        let mut pending = vec![(self.queue.clone(), self.ticket)];
+        while let Some((queue, ticket)) = pending.pop() {
+            queue.completed.fetch_max(ticket, Relaxed);
+            let mut waits = queue.waits.lock();
+            let due = waits.iter().take_while(|wait| wait.0 <= ticket).count();
+            pending
+                .extend(waits.drain(..due).filter_map(|(_, other, ticket)| Some((other.upgrade()?, ticket))));
+        }
+        Ok(())
+    }
+}
+
+/// The streams of one modelled device.
+#[derive(Debug, Default)]
+pub(super) struct Queues(Mutex<Vec<Weak<Progress>>>);
+
+impl Queues {
+    pub(super) fn new_stream(&self) -> Stream {
+        let queue = Queue::default();
+        let mut all = self.0.lock();
+        if all.len() == all.capacity() {
+            all.retain(|queue| queue.strong_count() > 0);
+        }
+        all.push(Arc::downgrade(&queue.0));
+        Stream::new(super::Queue::Model(queue), false)
+    }
+
+    pub(super) fn synchronize(&self) -> Result<(), DriverError> {
+        self.0.lock().iter().filter_map(Weak::upgrade).try_for_each(|queue| Queue(queue).synchronize())
+    }
+}

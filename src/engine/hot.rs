@@ -1,0 +1,111 @@
+//! The hot path: a lock, best fit and the counters. No driver call, and no host allocation once warm.
+
+use vmheap_planner::{BlockFlags, BlockId, PoolId, round_size};
+
+use super::{Books, Engine};
+use crate::compaction::{Prediction, Rule};
+use crate::driver::Address;
+use crate::error::Result;
+use crate::stream::Stream;
+
+/// Who asks for memory, and what for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Asker<'a> {
+    pub(crate) stream: &'a Stream,
+    /// `None` is the default pool, or that of the capture that the stream is in.
+    pub(crate) pool: Option<PoolId>,
+    pub(crate) flags: BlockFlags,
+}
+
+/// A block as the books know it. An empty one is not in them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Grant {
+    pub(crate) block: Option<BlockId>,
+    pub(crate) address: Address,
+}
+
+impl Books {
+    #[inline]
+    pub(super) fn address_of(&self, block: BlockId) -> Address {
+        self.ranges[block.arena.index()].base() + self.space.block(block).offset
+    }
+}
+
+impl Engine {
+    #[inline]
+    pub(crate) fn alloc(&self, asker: Asker, requested: u64) -> Result<Grant> {
+        let mut guard = self.lock()?;
+        let books = &mut *guard;
+        if books.hot_stream == asker.stream.id() && asker.pool.is_none() && requested > 0 {
+            let arena = books.space.arena_for(PoolId::DEFAULT, requested);
+            if let Some(block) = books.space.take(arena, books.streams.current(), requested, asker.flags) {
+                books.space.count_allocations(1);
+                self.ledger.allocate(requested, round_size(requested));
+                return Ok(Grant { block: Some(block), address: books.address_of(block) });
+            }
+        }
+        let mut grant = [Grant::default()];
+        self.allocate(guard, asker, &[requested], false, &mut grant)?;
+        Ok(grant[0])
+    }
+
+    /// All or nothing. `grants` is as long as `sizes`.
+    pub(crate) fn alloc_batch(&self, asker: Asker, sizes: &[u64], grants: &mut [Grant]) -> Result<()> {
+        self.allocate(self.lock()?, asker, sizes, true, grants)
+    }
+
+    #[inline]
+    pub(crate) fn free(&self, block: BlockId, requested: u64) {
+        let Ok(mut guard) = self.lock() else { return };
+        let books = &mut *guard;
+        if !books.plain {
+            return self.free_with_care(guard, block, requested);
+        }
+        let Some(freed) = books.space.free(block) else { return };
+        self.ledger.free(requested, freed.extent.size());
+        if freed.awaiting
+            || !books.streams.frees_quietly(freed.stream)
+            || block.arena.pool() != PoolId::DEFAULT
+        {
+            return self.finish_free(guard, block, freed);
+        }
+        self.ledger.active.subtract(freed.extent.size());
+    }
+
+    /// The rule among the first three that says no. It takes no lock.
+    #[inline]
+    pub(super) fn closed_gate(&self, sizes: &[u64]) -> Option<Rule> {
+        if self.gates.shut.get() > 0 || sizes.iter().all(|&size| size == 0) {
+            Some(Rule::Off)
+        } else if self.ledger.most_reserved.get() < self.gates.reserved.get() {
+            Some(Rule::LittleReserved)
+        } else if self.ledger.allocated.get() < self.gates.allocated.get() {
+            Some(Rule::LittleAllocated)
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    pub(crate) fn predict(&self, asker: Asker, sizes: &[u64]) -> Prediction {
+        match self.closed_gate(sizes) {
+            Some(rule) => Prediction::gated(rule),
+            None => {
+                self.lock().map_or(Prediction::gated(Rule::Off), |books| self.judge(&books, asker, sizes))
+            }
+        }
+    }
+
+    pub(super) fn judge(&self, books: &Books, asker: Asker, sizes: &[u64]) -> Prediction {
+        let (pool, stream) =
+            (asker.pool.unwrap_or(PoolId::DEFAULT), books.streams.find_or_nobody(asker.stream));
+        Prediction::new(books.space.judge(pool, stream, sizes, self.config.try_allocate))
+    }
+
+    pub(crate) fn try_alloc_batch(&self, asker: Asker, sizes: &[u64]) -> bool {
+        let Ok(books) = self.lock() else { return false };
+        let Ok(pool) = books.pool_for(asker) else { return false };
+        let is_usable = books.lost.is_none() && books.pools[pool.index()].is_awake();
+        is_usable && books.space.fits(pool, books.streams.find_or_nobody(asker.stream), sizes)
+    }
+}

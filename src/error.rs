@@ -1,0 +1,170 @@
+//! What can go wrong.
+
+use std::borrow::Cow;
+
+use crate::config::ConfigError;
+use crate::oom::OutOfMemory;
+
+/// The result of a call into vmheap.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. After any but [`ContextLost`](Self::ContextLost), the heap is whole and usable.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No route makes room for the request.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// A flag or setting is wrong.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// There is no GPU that vmheap can use.
+    #[error(transparent)]
+    Unavailable(#[from] Unavailable),
+    /// The driver failed a call.
+    #[error(transparent)]
+    Driver(DriverError),
+    /// The device's state is beyond repair. Every later call on the heap says so.
+    #[error("the device context is lost, and the heap with it: {0}")]
+    ContextLost(DriverError),
+    /// The stream is of another device or driver than the heap.
+    #[error("the stream belongs to another device than the heap")]
+    ForeignStream,
+    /// The block, pool or checkpoint is not of this heap or pool.
+    #[error("the {0} belongs to another heap or pool")]
+    Foreign(&'static str),
+    /// Work cannot be queued on a retired stream.
+    #[error("the stream has been retired")]
+    RetiredStream,
+    /// The call would invalidate a capture.
+    #[error("cannot {0} while a graph is being captured")]
+    CaptureOpen(&'static str),
+    /// The pool has no physical memory.
+    #[error("the pool is asleep; wake it first")]
+    PoolAsleep,
+    /// The sim driver keeps no bytes.
+    #[error("a simulated heap has no contents to read or write")]
+    NoContents,
+    /// The heap or stream was made before this process forked.
+    #[error("this process is a forked child, and cannot use its parent's heap; start workers with spawn")]
+    Forked,
+    /// An argument is out of range, or the object is in no state for the call.
+    #[error("{0}")]
+    InvalidArgument(String),
+    /// [`Heap::validate`](crate::Heap::validate) found a bug in vmheap.
+    #[error("the heap's books are wrong; this must hold and does not: {0}")]
+    Corrupt(&'static str),
+}
+
+impl Error {
+    /// The explanation, if memory ran out.
+    pub fn as_out_of_memory(&self) -> Option<&OutOfMemory> {
+        match self {
+            Self::OutOfMemory(details) => Some(details),
+            _ => None,
+        }
+    }
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        if error.is_context_lost() { Self::ContextLost(error) } else { Self::Driver(error) }
+    }
+}
+
+/// Why there is no GPU to use.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Unavailable {
+    /// `libcuda.so.1` could not be loaded.
+    #[error(
+        "no CUDA driver: cannot load libcuda.so.1 ({detail}); install the NVIDIA driver, or use the host backend"
+    )]
+    NoDriver {
+        /// What the loader said.
+        detail: String,
+    },
+    /// The driver lacks a call.
+    #[error("the CUDA driver is too old: it has no {missing}; vmheap needs one for CUDA 12 or later")]
+    OldDriver {
+        /// The call's name.
+        missing: &'static str,
+    },
+    /// There is no GPU of that number.
+    #[error("no GPU {ordinal}: the CUDA driver sees {count}; check CUDA_VISIBLE_DEVICES")]
+    NoDevice {
+        /// The number asked for.
+        ordinal: u32,
+        /// How many there are.
+        count: u32,
+    },
+    /// The GPU cannot map physical memory into reserved addresses.
+    #[error("GPU {ordinal} does not support virtual memory management (VMM)")]
+    NoVmm {
+        /// Its number.
+        ordinal: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Severity {
+    Failed,
+    OutOfMemory,
+    Lost,
+}
+
+/// A failed call to the CUDA driver or the kernel.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{call} failed with code {code}: {reason}")]
+pub struct DriverError {
+    call: &'static str,
+    code: i32,
+    reason: Cow<'static, str>,
+    severity: Severity,
+}
+
+impl DriverError {
+    /// The name of the call.
+    pub fn call(&self) -> &str {
+        self.call
+    }
+
+    /// The `CUresult`, or `errno`.
+    pub fn code(&self) -> i32 {
+        self.code
+    }
+
+    pub(crate) fn failed(call: &'static str, code: i32, reason: impl Into<Cow<'static, str>>) -> Self {
+        Self { call, code, reason: reason.into(), severity: Severity::Failed }
+    }
+
+    pub(crate) fn out_of_memory(call: &'static str, code: i32, reason: &'static str) -> Self {
+        Self { severity: Severity::OutOfMemory, ..Self::failed(call, code, reason) }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn lost(call: &'static str, code: i32, reason: &'static str) -> Self {
+        Self::failed(call, code, reason).into_lost()
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn mismatch() -> Self {
+        Self::failed(
+            "waiting for a stream",
+            400,
+            "a CUDA stream and a modelled one cannot wait for each other",
+        )
+    }
+
+    pub(crate) fn into_lost(self) -> Self {
+        Self { severity: Severity::Lost, ..self }
+    }
+
+    pub(crate) fn is_context_lost(&self) -> bool {
+        self.severity == Severity::Lost
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        self.severity == Severity::OutOfMemory
+    }
+}

@@ -1,0 +1,138 @@
+//! A heap's calls on one stream.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+use vmheap_planner::BlockFlags;
+
+use crate::block::{Block, Movable};
+use crate::compaction::{Budget, Compaction, Prediction};
+use crate::engine::{Asker, Engine, Grant};
+use crate::error::Result;
+use crate::sizes::Sizes;
+use crate::stream::Stream;
+
+/// A heap's calls on one stream, from [`Heap::on`](crate::Heap::on) or [`Pool::on`](crate::Pool::on).
+///
+/// Work queued on the stream after an allocation is ordered after every earlier declared use of that
+/// memory. Sizes are in bytes and round up to 512.
+#[derive(Clone, Copy)]
+pub struct On<'a> {
+    engine: &'a Arc<Engine>,
+    pub(crate) asker: Asker<'a>,
+}
+
+impl<'a> On<'a> {
+    #[inline]
+    pub(crate) fn new(engine: &'a Arc<Engine>, stream: &'a Stream) -> Self {
+        Self { engine, asker: Asker { stream, pool: None, flags: BlockFlags::empty() } }
+    }
+
+    #[inline]
+    fn with_flags(self, flags: BlockFlags) -> Self {
+        Self { asker: Asker { flags: self.asker.flags | flags, ..self.asker }, ..self }
+    }
+
+    /// The same calls, for blocks that foreign code will own. Their [events](crate::Event::external) say so.
+    #[inline]
+    #[must_use]
+    pub fn external(self) -> Self {
+        self.with_flags(BlockFlags::EXTERNAL)
+    }
+
+    /// The stream.
+    pub fn stream(&self) -> &'a Stream {
+        self.asker.stream
+    }
+
+    /// Allocates a block, making room for it if need be. Size 0 gives an empty block.
+    #[inline]
+    pub fn alloc(&self, size: u64) -> Result<Block> {
+        let grant = self.engine.alloc(self.asker, size)?;
+        Ok(Block::new(self.engine.clone(), grant, size))
+    }
+
+    /// Allocates all the blocks in order, or none.
+    pub fn alloc_batch<S: Sizes>(&self, sizes: S) -> Result<S::Each<Block>> {
+        self.alloc_each(&sizes, |block| block)
+    }
+
+    /// Allocates a block that compaction may move.
+    pub fn alloc_movable(&self, size: u64) -> Result<Movable> {
+        self.with_flags(BlockFlags::MOVABLE).alloc(size).map(Movable)
+    }
+
+    /// Allocates all the movable blocks in order, or none.
+    pub fn alloc_movable_batch<S: Sizes>(&self, sizes: S) -> Result<S::Each<Movable>> {
+        self.with_flags(BlockFlags::MOVABLE).alloc_each(&sizes, Movable)
+    }
+
+    fn alloc_each<S: Sizes, T>(&self, batch: &S, wrap: impl Fn(Block) -> T) -> Result<S::Each<T>> {
+        let sizes = batch.as_ref();
+        let mut grants: SmallVec<[Grant; 8]> = smallvec![Grant::default(); sizes.len()];
+        self.engine.alloc_batch(self.asker, sizes, &mut grants)?;
+        Ok(batch.each(|nth| wrap(Block::new(self.engine.clone(), grants[nth], sizes[nth]))))
+    }
+
+    /// Whether allocating `sizes` in order would find a free span every time. It is a simulation, and
+    /// changes nothing. If not, allocating may still succeed by making room.
+    pub fn try_alloc_batch(&self, sizes: &[u64]) -> bool {
+        self.engine.try_alloc_batch(self.asker, sizes)
+    }
+
+    /// Whether to call [`compact_for`](Self::compact_for) before allocating `sizes`.
+    ///
+    /// Allocation makes room by itself, so this only chooses when to pay. Until the heap is nearly
+    /// full it says no without taking the lock.
+    #[inline]
+    pub fn needs_compact(&self, sizes: &[u64]) -> bool {
+        self.predict(sizes).needs_compact
+    }
+
+    /// [`needs_compact`](Self::needs_compact), with the rule that decided and its figures.
+    #[inline]
+    pub fn predict(&self, sizes: &[u64]) -> Prediction {
+        self.engine.predict(self.asker, sizes)
+    }
+
+    /// What [`compact_for`](Self::compact_for) would cost and gain, if the driver refused nothing. It
+    /// works on a copy of the books, so it takes time in proportion to their size.
+    pub fn plan(&self, sizes: &[u64]) -> Result<Compaction> {
+        self.engine.plan(self.asker, sizes)
+    }
+
+    /// Makes room for `sizes` now, as allocating them would: by growing, remapping, or last by copying.
+    /// If there is none to be made, the report's [`fits`](Compaction::fits) says so.
+    pub fn compact_for(&self, sizes: &[u64]) -> Result<Compaction> {
+        self.compact_for_within(sizes, Budget::default())
+    }
+
+    /// [`compact_for`](Self::compact_for), unless that would exceed `budget`. Then it does nothing.
+    pub fn compact_for_within(&self, sizes: &[u64], budget: Budget) -> Result<Compaction> {
+        self.engine.compact_for(self.asker, sizes, budget)
+    }
+
+    /// Gathers as much of the large arena's free memory as it can into one span, without growing. To
+    /// move another stream's block it makes this stream wait for that one, on the device.
+    pub fn compact(&self) -> Result<Compaction> {
+        self.compact_within(Budget::default())
+    }
+
+    /// Gathers as much as `budget` pays for. Calling it again goes on from there.
+    pub fn compact_within(&self, budget: Budget) -> Result<Compaction> {
+        self.engine.compact(self.asker, budget)
+    }
+
+    /// The largest request that would succeed now, by any route. On a GPU it allows for the memory
+    /// that others hold, which can change at any time.
+    pub fn available(&self) -> Result<u64> {
+        self.engine.available(self.asker)
+    }
+}
+
+impl fmt::Debug for On<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("On").field("stream", &self.asker.stream.id()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,230 @@
+//! Counters.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use vmheap_planner::{Cost, Prices};
+
+/// A number of bytes, and the most that it has been since the last reset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Now.
+    pub current: u64,
+    /// The most.
+    pub peak: u64,
+}
+
+/// A heap's memory. `requested <= allocated <= active`, and `active <= reserved` unless a pool is asleep.
+///
+/// It is read without the lock: each figure is true, but while other threads allocate they may not
+/// all be of one moment. An [`Event`](crate::Event)'s are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// What live blocks asked for.
+    pub requested: Usage,
+    /// What they got, after rounding.
+    pub allocated: Usage,
+    /// Allocated, plus freed blocks that await a stream or a graph.
+    pub active: Usage,
+    /// Physical memory held.
+    pub reserved: Usage,
+    /// Non-empty blocks ever allocated.
+    pub allocations: u64,
+    /// Those freed.
+    pub frees: u64,
+    /// Requests that ran out of memory.
+    pub failures: u64,
+}
+
+/// Which of the figures in [`Stats`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields of the same names say it")]
+pub enum Metric {
+    Requested,
+    Allocated,
+    Active,
+    Reserved,
+}
+
+/// Driver work, counted where the heap calls the driver.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Work {
+    /// Chunks created.
+    pub created: u64,
+    /// Chunks mapped.
+    pub mapped: u64,
+    /// Chunks unmapped.
+    pub unmapped: u64,
+    /// Chunks released.
+    pub released: u64,
+    /// Memory mapped again, by whatever route: all bytes mapped, less the growth of peak reserved.
+    pub remapped_bytes: u64,
+    /// Bytes copied to move blocks.
+    pub copied_bytes: u64,
+    /// Times that the heap made the host wait for the device.
+    pub host_waits: u64,
+    /// Times that it made a stream wait for another.
+    pub stream_waits: u64,
+    /// Events that it recorded.
+    pub events_recorded: u64,
+    /// The time that all this takes at the configured [`Prices`](crate::Prices). Not measured.
+    pub modelled_ms: f64,
+}
+
+impl Work {
+    pub(crate) fn new(cost: &Cost, grown: u64, events_recorded: u64, prices: &Prices) -> Self {
+        let Cost { created, mapped, unmapped, released, copied_bytes, host_waits, stream_waits, .. } = *cost;
+        let (remapped_bytes, modelled_ms) =
+            (cost.mapped_bytes.saturating_sub(grown), prices.micros(cost) / 1000.0);
+        Self {
+            created,
+            mapped,
+            unmapped,
+            released,
+            remapped_bytes,
+            copied_bytes,
+            host_waits,
+            stream_waits,
+            events_recorded,
+            modelled_ms,
+        }
+    }
+
+    /// The work done after `earlier` was read from the same heap.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            created: self.created.saturating_sub(earlier.created),
+            mapped: self.mapped.saturating_sub(earlier.mapped),
+            unmapped: self.unmapped.saturating_sub(earlier.unmapped),
+            released: self.released.saturating_sub(earlier.released),
+            remapped_bytes: self.remapped_bytes.saturating_sub(earlier.remapped_bytes),
+            copied_bytes: self.copied_bytes.saturating_sub(earlier.copied_bytes),
+            host_waits: self.host_waits.saturating_sub(earlier.host_waits),
+            stream_waits: self.stream_waits.saturating_sub(earlier.stream_waits),
+            events_recorded: self.events_recorded.saturating_sub(earlier.events_recorded),
+            modelled_ms: (self.modelled_ms - earlier.modelled_ms).max(0.0),
+        }
+    }
+}
+
+/// A number that is written under the heap's lock and read without it. With one writer at a time,
+/// an update needs no atomic instruction.
+#[derive(Debug, Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, amount: u64) {
+        self.set(self.get() + amount);
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Gauge {
+    current: Counter,
+    peak: Counter,
+}
+
+impl Gauge {
+    #[inline]
+    pub(crate) fn get(&self) -> u64 {
+        self.current.get()
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, bytes: u64) {
+        self.current.set(bytes);
+        self.peak.set(self.peak.get().max(bytes));
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, bytes: u64) {
+        self.set(self.get() + bytes);
+    }
+
+    #[inline]
+    pub(crate) fn subtract(&self, bytes: u64) {
+        self.current.set(self.get() - bytes);
+    }
+
+    pub(crate) fn reset_peak(&self) {
+        self.peak.set(self.get());
+    }
+
+    fn usage(&self) -> Usage {
+        let current = self.get();
+        Usage { current, peak: self.peak.get().max(current) }
+    }
+}
+
+/// The live side of [`Stats`].
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    pub(crate) requested: Gauge,
+    pub(crate) allocated: Gauge,
+    pub(crate) active: Gauge,
+    pub(crate) reserved: Gauge,
+    pub(crate) allocations: Counter,
+    pub(crate) frees: Counter,
+    pub(crate) failures: Counter,
+    /// The predictor's own peak, which no reset touches.
+    pub(crate) most_reserved: Counter,
+}
+
+impl Ledger {
+    #[inline]
+    pub(crate) fn allocate(&self, requested: u64, size: u64) {
+        self.requested.add(requested);
+        self.allocated.add(size);
+        self.active.add(size);
+        self.allocations.add(1);
+    }
+
+    /// The block stays active until the caller says otherwise.
+    #[inline]
+    pub(crate) fn free(&self, requested: u64, size: u64) {
+        self.requested.subtract(requested);
+        self.allocated.subtract(size);
+        self.frees.add(1);
+    }
+
+    pub(crate) fn reserve(&self, bytes: u64) {
+        self.reserved.add(bytes);
+        self.most_reserved.set(self.most_reserved.get().max(self.reserved.get()));
+    }
+
+    pub(crate) fn gauge(&self, metric: Metric) -> &Gauge {
+        match metric {
+            Metric::Requested => &self.requested,
+            Metric::Allocated => &self.allocated,
+            Metric::Active => &self.active,
+            Metric::Reserved => &self.reserved,
+        }
+    }
+
+    pub(crate) fn read(&self) -> Stats {
+        Stats {
+            requested: self.requested.usage(),
+            allocated: self.allocated.usage(),
+            active: self.active.usage(),
+            reserved: self.reserved.usage(),
+            allocations: self.allocations.get(),
+            frees: self.frees.get(),
+            failures: self.failures.get(),
+        }
+    }
+}
