@@ -16,6 +16,7 @@ mod error;
 mod input;
 mod pickle;
 mod recording;
+mod replay;
 mod row;
 mod snapshot;
 mod trace;
@@ -28,6 +29,7 @@ pub use crate::input::{Limits, ReadOptions};
 pub use crate::recording::{
     Frame, MemoryState, RecordedBlock, RecordedOom, RecordedSegment, Recording, Stack,
 };
+pub use crate::replay::{BatchOutcome, Failure, Outcome, Progress, Replay, ReplayError};
 pub use crate::row::{Batch, BlockSlot, FenceSlot, GraphSlot, Op, PoolSlot, Row, StreamSlot};
 pub use crate::trace::Trace;
 pub use crate::warning::Warning;

@@ -1,0 +1,180 @@
+//! Runs a trace against a heap, as operator code would.
+
+mod outcome;
+mod player;
+mod stamps;
+
+use rustix::time::{ClockId, clock_gettime};
+use vmheap::{Backend, Config, Heap};
+
+pub use self::outcome::{BatchOutcome, Failure, Outcome, ReplayError};
+use self::player::{Care, Player, Stop};
+use crate::{Op, Trace};
+
+/// How many passes [`Replay::time`] takes the best of.
+const TIMED_PASSES: usize = 5;
+const CAPACITY_STEP: u64 = 2 << 20;
+
+/// A way to run traces. It reads no environment variable, so a test gives the same result anywhere.
+///
+/// For each batch it asks `needs_compact`, calls `compact_for` if so, and then `alloc_batch`, which
+/// alone decides whether memory ran out. On real memory it stamps every block, in every chunk that the
+/// block touches, and checks the stamps when the block is freed and at the end.
+///
+/// ```
+/// use vmheap::Config;
+/// use vmheap_trace::{Replay, Trace};
+///
+/// let trace = Trace::read("op,id,bytes,stream,batch\nalloc,1,3000000,0,\nfree,1,,,\n".as_bytes())?;
+/// let outcome = Replay::host(Config::default().with_capacity(1 << 30)).run(&trace)?;
+/// assert!(outcome.oom.is_none() && outcome.peak_reserved_bytes <= 4 << 20);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Replay {
+    backend: Backend,
+    config: Config,
+    movable: bool,
+}
+
+/// Where a replay has got to. See [`Replay::run_observed`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// How many rows have been run.
+    pub rows_done: usize,
+    /// The heap that they ran on.
+    pub heap: &'a Heap,
+}
+
+impl Replay {
+    /// On real host memory.
+    pub fn host(config: Config) -> Self {
+        Self { backend: Backend::Host, config, movable: false }
+    }
+
+    /// With no memory. It decides as on the host, and is faster.
+    pub fn sim(config: Config) -> Self {
+        Self { backend: Backend::Sim, ..Self::host(config) }
+    }
+
+    /// On GPU 0.
+    #[cfg(feature = "cuda")]
+    pub fn cuda(config: Config) -> Self {
+        Self { backend: Backend::Cuda, ..Self::host(config) }
+    }
+
+    /// Makes every block [`Movable`](vmheap::Movable), or only those that the trace says are.
+    pub fn movable(self, movable: bool) -> Self {
+        Self { movable, ..self }
+    }
+
+    fn new_heap(&self) -> Result<Heap, ReplayError> {
+        let config = self.config.clone();
+        let heap = match self.backend {
+            Backend::Host => Heap::host(config),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda => vmheap::Stream::cuda(0).and_then(|stream| Heap::cuda(stream, config)),
+            _ => Heap::sim(config),
+        };
+        heap.map_err(ReplayError::Setup)
+    }
+
+    /// Runs the trace on a new heap, up to its end or the first request that runs out of memory.
+    pub fn run(&self, trace: &Trace) -> Result<Outcome, ReplayError> {
+        self.run_observed(trace, |_| {})
+    }
+
+    /// [`run`](Self::run), calling `observe` before the first row, after each row or batch, and with
+    /// the heap as it was when memory ran out.
+    pub fn run_observed(
+        &self,
+        trace: &Trace,
+        mut observe: impl FnMut(Progress),
+    ) -> Result<Outcome, ReplayError> {
+        let heap = self.new_heap()?;
+        let care = if self.backend == Backend::Sim { Care::Predict } else { Care::PredictAndStamp };
+        let mut player = Player::new(&heap, trace, self.movable).map_err(ReplayError::Setup)?;
+        let (mut rows_done, mut steps, mut halfway, mut oom) = (0, 0, None, None);
+        observe(Progress { rows_done, heap: &heap });
+        while let (Some(row), None) = (trace.rows().get(rows_done), &oom) {
+            match player.play(&trace.rows()[rows_done..], care) {
+                Ok(rows) => rows_done += rows,
+                Err(Stop::Heap(vmheap::Error::OutOfMemory(cause))) => {
+                    oom = Some(Failure { line: row.line, cause: *cause })
+                }
+                Err(stop) => return Err(stop.at(row.line)),
+            }
+            if row.op == Op::Step {
+                steps += 1;
+                halfway = if steps == trace.steps() / 2 { Some(heap.work()) } else { halfway };
+            }
+            observe(Progress { rows_done, heap: &heap });
+        }
+        let (stats, work) = (heap.stats(), heap.work());
+        player.verify_all().map_err(|stop| stop.at(trace.rows().last().map_or(0, |row| row.line)))?;
+        Ok(Outcome {
+            peak_requested_bytes: stats.requested.peak,
+            peak_reserved_bytes: stats.reserved.peak,
+            final_reserved_bytes: stats.reserved.current,
+            verified_blocks: player.verified_blocks,
+            batches: std::mem::take(&mut player.batches),
+            work,
+            work_second_half: halfway.filter(|_| oom.is_none()).map(|halfway| work.since(&halfway)),
+            oom,
+            capacity_bytes: heap.capacity(),
+            config: heap.config(),
+        })
+    }
+
+    /// The least CPU time, in nanoseconds, for each `alloc`, `free` and `use` row, over five passes on
+    /// a heap that a first has warmed. It counts the public API and its lock, but no predictor or stamps.
+    /// `None` if there is no such row, or memory runs out.
+    pub fn time(&self, trace: &Trace) -> Result<Option<f64>, ReplayError> {
+        let is_op = |op: &Op| matches!(op, Op::Alloc { .. } | Op::Free { .. } | Op::Use { .. });
+        let ops = trace.rows().iter().filter(|row| is_op(&row.op)).count();
+        let heap = self.new_heap()?;
+        let mut player = Player::new(&heap, trace, self.movable).map_err(ReplayError::Setup)?;
+        let mut times = Vec::new();
+        for _ in 0..=TIMED_PASSES {
+            let (start, mut rows) = (cpu_nanos(), trace.rows());
+            while let Some(row) = rows.first() {
+                match player.play(rows, Care::None) {
+                    Ok(played) => rows = &rows[played..],
+                    Err(Stop::Heap(vmheap::Error::OutOfMemory(_))) => return Ok(None),
+                    Err(stop) => return Err(stop.at(row.line)),
+                }
+            }
+            times.push((cpu_nanos() - start) / ops as f64);
+            player.rewind().map_err(ReplayError::Setup)?;
+        }
+        Ok(times.into_iter().skip(1).reduce(f64::min).filter(|_| ops > 0))
+    }
+
+    /// The smallest simulated device on which the trace completes, or `None` if no allowed size does.
+    ///
+    /// A larger device can fail where a smaller one fits, so the search climbs from the trace's peak and
+    /// does not bisect. Its step is 2 MiB, or a sixteenth of the way climbed if that is more.
+    pub fn min_capacity(&self, trace: &Trace) -> Result<Option<u64>, ReplayError> {
+        let least =
+            trace.peak_requested_bytes().max(self.config.pre_alloc).max(self.config.chunk_size.unwrap_or(1));
+        let Some(start) = least.checked_next_multiple_of(CAPACITY_STEP) else { return Ok(None) };
+        let mut capacity = start;
+        while self.config.memory_limit.is_none_or(|limit| capacity <= limit) {
+            match Self::sim(self.config.clone().with_capacity(capacity)).movable(self.movable).run(trace) {
+                Ok(outcome) if outcome.oom.is_none() => return Ok(Some(capacity)),
+                Err(ReplayError::Setup(vmheap::Error::Config(error))) if error.name == "capacity" => break,
+                Err(ReplayError::Setup(vmheap::Error::Config(_))) | Ok(_) => {}
+                Err(error) => return Err(error),
+            }
+            capacity += ((capacity - start) / 16 / CAPACITY_STEP).max(1) * CAPACITY_STEP;
+        }
+        Ok(None)
+    }
+}
+
+fn cpu_nanos() -> f64 {
+    let now = clock_gettime(ClockId::ThreadCPUTime);
+    now.tv_sec as f64 * 1e9 + now.tv_nsec as f64
+}

@@ -1,0 +1,93 @@
+//! What a replay found.
+
+use vmheap::{Compaction, Config, OutOfMemory, Rule, Work};
+
+/// The result of a replay. Running out of memory is one too.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The most unrounded bytes live at once, in the rows that ran.
+    pub peak_requested_bytes: u64,
+    /// The most physical memory held.
+    pub peak_reserved_bytes: u64,
+    /// The physical memory held after the last row.
+    pub final_reserved_bytes: u64,
+    /// The most that the heap was allowed.
+    pub capacity_bytes: u64,
+    /// The request that failed, where the replay stopped.
+    pub oom: Option<Failure>,
+    /// Blocks whose stamps were checked: on real memory, every non-empty one.
+    pub verified_blocks: u64,
+    /// Each batch that the predictor judged.
+    pub batches: Vec<BatchOutcome>,
+    /// The heap's own driver work, up to the last row.
+    pub work: Work,
+    /// The part of it after step number `steps / 2`, if there are two steps and the trace completed.
+    pub work_second_half: Option<Work>,
+    /// Every setting in effect.
+    pub config: Config,
+}
+
+impl Outcome {
+    /// Peak requested over peak reserved, unless nothing was reserved.
+    pub fn utilisation(&self) -> Option<f64> {
+        (self.peak_reserved_bytes > 0)
+            .then(|| self.peak_requested_bytes as f64 / self.peak_reserved_bytes as f64)
+    }
+
+    /// The batches that the predictor said needed compaction.
+    pub fn compacted_batches(&self) -> impl Iterator<Item = &BatchOutcome> {
+        self.batches.iter().filter(|batch| batch.compaction.is_some())
+    }
+}
+
+/// A request that ran out of memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Failure {
+    /// Its line, or its batch's first.
+    pub line: u32,
+    /// The heap's explanation.
+    pub cause: OutOfMemory,
+}
+
+/// What the predictor said of one batch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BatchOutcome {
+    /// The batch's first line.
+    pub line: u32,
+    /// The rule that decided.
+    pub rule: Rule,
+    /// What `compact_for` did, if the answer was yes.
+    pub compaction: Option<Box<Compaction>>,
+}
+
+/// Why a replay could not go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReplayError {
+    /// The heap could not be made.
+    #[error(transparent)]
+    Setup(vmheap::Error),
+    /// The heap refused a row, for another reason than memory.
+    #[error("line {line}: {error}")]
+    Row {
+        /// The row's line.
+        line: u32,
+        /// What the heap said.
+        error: vmheap::Error,
+    },
+    /// A block did not keep its contents. That is a bug in vmheap or the driver.
+    #[error(
+        "line {line}: data was corrupted: the block of line {allocated_at} has changed at offset {offset}"
+    )]
+    Corrupted {
+        /// Where it was noticed.
+        line: u32,
+        /// The line that allocated the block.
+        allocated_at: u32,
+        /// Where in the block.
+        offset: u64,
+    },
+}
