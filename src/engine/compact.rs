@@ -1,6 +1,6 @@
 //! Making room on request, and reporting on it.
 
-use vmheap_planner::{Bytes, Cost, Plan, Route, Space};
+use vmheap_planner::{Bytes, Cost, Plan, Route, Space, StreamId};
 
 use super::allocate::total_of;
 use super::room::{self, Client, Outcome, Poll, Rehearsal, Site};
@@ -128,6 +128,9 @@ impl Session<'_> {
         let before = self.begin_compaction(&client);
         let mut site =
             Rehearsal { space: self.books.space.clone(), may_copy: self.may_copy(), cost: Cost::default() };
+        if ![StreamId::NOBODY, client.stream].contains(&self.books.streams.current()) {
+            site.space.share();
+        }
         let fits = room::prepare(&mut site, &mut client, sizes)?;
         Ok((before.report(&site.space, &site.cost, cause, total_of(sizes), fits), site.cost))
     }
