@@ -1,0 +1,39 @@
+//! What several topics share.
+
+use proptest::test_runner::{Config as Trials, RngSeed};
+use vmheap::{Config, Heap, SpanState};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+/// The smallest chunk of a host or sim device.
+pub const PAGE: u64 = 2 * MIB;
+
+/// A fixed seed and `cases` cases. To hunt for bugs, set `PROPTEST_CASES` and `PROPTEST_RNG_SEED`.
+pub fn trials(cases: u32) -> Trials {
+    let is_set = |name| std::env::var_os(name).is_some();
+    let from_env = Trials::default();
+    Trials {
+        cases: if is_set("PROPTEST_CASES") { from_env.cases } else { cases },
+        rng_seed: if is_set("PROPTEST_RNG_SEED") { from_env.rng_seed } else { RngSeed::Fixed(1) },
+        failure_persistence: None,
+        max_shrink_iters: 20_000,
+        ..from_env
+    }
+}
+
+/// The defaults, with a chunk size that tuning cannot change.
+pub fn config(capacity: u64, chunk: u64) -> Config {
+    let mut config = Config::default().with_capacity(capacity);
+    config.chunk_size = Some(chunk);
+    config
+}
+
+pub fn rounded(size: u64) -> u64 {
+    size.next_multiple_of(512)
+}
+
+/// Each span's size and state, which is the layout without its base addresses or stream ids.
+pub fn layout(heap: &Heap) -> Vec<(u64, SpanState)> {
+    let arenas = heap.snapshot().unwrap().arenas;
+    arenas.iter().flat_map(|arena| &arena.spans).map(|span| (span.size, span.state)).collect()
+}
