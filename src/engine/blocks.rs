@@ -45,8 +45,9 @@ impl Engine {
         self.session(|session| {
             let user = session.register(stream)?;
             session.note_captured_use(stream, block)?;
-            session.finish_on(block, user);
+            // Listeners hear of a use before the fence that follows it.
             session.emit_block(|block| EventKind::FinishOn { block }, block, user);
+            session.finish_on(block, user);
             session.ensure_alive()
         })
     }
@@ -95,8 +96,8 @@ impl Engine {
             // The stream may have joined a capture since the pin.
             let kept = session.note_captured_pin(stream, block);
             session.tolerate(kept);
-            session.finish_on(block, user);
             session.emit_block(|block| EventKind::Unpin { block }, block, user);
+            session.finish_on(block, user);
             session.books.space.set_pinned(block, false);
             session.note_reusable();
             Ok(())
