@@ -131,6 +131,10 @@ impl Builder {
                 self.trace.steps += 1;
                 Op::Step
             }
+            Entry::MarkStep => {
+                self.trace.steps += 1;
+                Op::MarkStep
+            }
             Entry::EmptyCache => Op::EmptyCache,
             Entry::BeginCapture { graph, stream, pool } => Op::BeginCapture {
                 graph: self.new_graph(graph)?,

@@ -19,6 +19,7 @@ pub enum Entry {
     Fence { fence: u64, stream: u64 },
     Done { fence: u64 },
     Step,
+    MarkStep,
     EmptyCache,
     BeginCapture { graph: u64, stream: u64, pool: u64 },
     JoinCapture { graph: u64, stream: u64 },

@@ -101,6 +101,8 @@ pub enum Op {
     Done { fence: FenceSlot, stream: StreamSlot },
     /// A training step or request ends, and every stream's work completes.
     Step,
+    /// A step ends, but no work is known to complete. A recorder writes this, since a heap sees no wait.
+    MarkStep,
     /// Give free memory back to the driver.
     EmptyCache,
     /// Begin capturing a new graph on the stream, into the pool. The trace may end before the capture does.

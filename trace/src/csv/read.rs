@@ -85,7 +85,7 @@ impl<'a> RowReader<'a> {
         match meaning {
             Ok(Meaning::Nothing) => false,
             // No op's name extends these.
-            Ok(Meaning::Entry(Entry::Step | Entry::EmptyCache)) => false,
+            Ok(Meaning::Entry(Entry::Step | Entry::MarkStep | Entry::EmptyCache)) => false,
             Err(_) if version == 1 => false,
             _ => self.furthest + 1 >= self.cells.len(),
         }
@@ -137,6 +137,7 @@ impl<'a> RowReader<'a> {
             b"fence" => Entry::Fence { fence: self.required(Id)?, stream: self.or_zero(Stream)? },
             b"done" => Entry::Done { fence: self.required(Id)? },
             b"step" => Entry::Step,
+            b"mark_step" => Entry::MarkStep,
             b"empty_cache" => Entry::EmptyCache,
             b"begin_capture" => Entry::BeginCapture {
                 graph: self.required(Graph)?,

@@ -63,6 +63,7 @@ impl<W: Write> RowWriter<W> {
             Entry::Fence { fence, stream } => self.row("fence", &[(Id, fence), (Stream, stream)]),
             Entry::Done { fence } => self.row("done", &[(Id, fence)]),
             Entry::Step => self.row("step", &[]),
+            Entry::MarkStep => self.row("mark_step", &[]),
             Entry::EmptyCache => self.row("empty_cache", &[]),
             Entry::BeginCapture { graph, stream, pool } => {
                 self.row("begin_capture", &[(Graph, graph), (Stream, stream), (Pool, pool)])
@@ -149,6 +150,7 @@ fn entries(trace: &Trace) -> impl Iterator<Item = Entry> {
         Op::Fence { fence, stream } => Entry::Fence { fence: fence.into(), stream: stream.into() },
         Op::Done { fence, .. } => Entry::Done { fence: fence.into() },
         Op::Step => Entry::Step,
+        Op::MarkStep => Entry::MarkStep,
         Op::EmptyCache => Entry::EmptyCache,
         Op::BeginCapture { graph, stream, pool } => {
             Entry::BeginCapture { graph: graph.into(), stream: stream.into(), pool: pool.into() }

@@ -106,7 +106,7 @@ impl Replay {
                 }
                 Err(stop) => return Err(stop.at(row.line)),
             }
-            if row.op == Op::Step {
+            if matches!(row.op, Op::Step | Op::MarkStep) {
                 steps += 1;
                 halfway = if steps == trace.steps() / 2 { Some(heap.work()) } else { halfway };
             }

@@ -263,6 +263,7 @@ impl<'a> Player<'a> {
             Op::Done { fence, .. } => {
                 self.fences[fence.index()].take().map_or(Ok(()), |fence| fence.synchronize())?
             }
+            Op::MarkStep => self.heap.mark_step(),
             Op::EmptyCache => drop(self.heap.trim()?),
             _ => self.play_pool_row(op)?,
         }
