@@ -15,6 +15,7 @@ mod entry;
 mod error;
 mod input;
 mod pickle;
+mod record;
 mod recording;
 mod replay;
 mod row;
@@ -26,6 +27,7 @@ pub use crate::csv::RowWriter;
 pub use crate::entry::Entry;
 pub use crate::error::{ReadError, ReadErrorKind};
 pub use crate::input::{Limits, ReadOptions};
+pub use crate::record::{RecordError, Recorder};
 pub use crate::recording::{
     Frame, MemoryState, RecordedBlock, RecordedOom, RecordedSegment, Recording, Stack,
 };
