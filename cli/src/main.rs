@@ -1,5 +1,6 @@
 //! The `vmheap` command.
 
+mod doctor;
 mod json;
 mod replay;
 mod summary;
@@ -27,6 +28,9 @@ enum Command {
         after_help = "Exit status: 0 completed, 1 out of memory, 2 bad input, flag or driver, 3 data was corrupted."
     )]
     Replay(replay::Arguments),
+    /// Check that a GPU behaves as vmheap assumes, and measure its prices
+    #[command(after_help = "Exit status: 0 nothing failed, 1 something did, 2 bad input or flag.")]
+    Doctor(doctor::Arguments),
 }
 
 /// Why a command gave no result.
@@ -53,6 +57,7 @@ fn main() -> ExitCode {
         .init();
     let result = match cli.command {
         Command::Replay(arguments) => replay::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
     };
     result.unwrap_or_else(|failure| {
         eprintln!("vmheap: {failure}");

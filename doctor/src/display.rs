@@ -22,6 +22,7 @@ impl Display for Report {
         self.device.iter().try_for_each(|device| writeln!(f, "{device}"))?;
         self.no_gpu.iter().try_for_each(|reason| writeln!(f, "No GPU was examined: {reason}"))?;
         section(f, "Driver conformance", &self.conformance)?;
+        section(f, if self.no_gpu.is_some() { "Heap, on the host driver" } else { "Heap" }, &self.heap)?;
         self.prices.iter().try_for_each(|prices| write!(f, "\n{prices}"))?;
         section(f, "Replay", &self.replays)?;
         section(f, "Probes", &self.probes)?;
@@ -102,10 +103,8 @@ impl Display for Replay {
         }
         let Self { seconds, seconds_in_allocator, verified_blocks, wrong_words, .. } = self;
         let (reserved, requested) = (gib(self.peak_reserved_bytes), gib(self.peak_requested_bytes));
-        write!(
-            f,
-            "{reserved:.2} GiB held for {requested:.2}, {seconds:.2} s ({seconds_in_allocator:.3} in the allocator), "
-        )?;
+        write!(f, "{reserved:.2} GiB held for {requested:.2}, {seconds:.2} s, ")?;
+        seconds_in_allocator.iter().try_for_each(|seconds| write!(f, "{seconds:.3} s in the allocator, "))?;
         match wrong_words {
             0 => write!(f, "{verified_blocks} blocks intact"),
             _ => write!(f, "FAILED: {wrong_words} words corrupted"),

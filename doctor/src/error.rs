@@ -8,6 +8,8 @@ pub(crate) enum Error {
     Driver { call: &'static str, code: Code },
     #[error("the driver has no {0}")]
     Missing(&'static str),
+    #[error(transparent)]
+    Heap(#[from] vmheap::Error),
     /// The step ran, and saw something wrong.
     #[error("{0}")]
     Wrong(String),

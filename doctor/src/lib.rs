@@ -11,6 +11,7 @@ mod conformance;
 mod cuda;
 mod display;
 mod error;
+mod heap;
 mod prices;
 mod probes;
 mod replay;
@@ -18,15 +19,20 @@ mod report;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::time::Duration;
 
+use vmheap::Config;
 use vmheap_trace::Trace;
 
 use crate::bench::Bench;
 use crate::cuda::{Api, Code, Device, out};
 use crate::error::{Error, Result, ensure};
-use crate::replay::{Course, Malloc, StreamOrdered};
+use crate::replay::{Course, Malloc, StreamOrdered, Vmheap};
 pub use crate::report::{DeviceInfo, DriverInfo, Ending, Finding, Outcome, Prices, Replay, Report, Timing};
+
+/// What the built-in trace may take on the host, where memory is sparse.
+const HOST_BUDGET: u64 = 8 << 30;
 
 /// What to examine.
 #[derive(Clone, Debug)]
@@ -36,6 +42,8 @@ pub struct Options {
     pub device: u32,
     /// The trace to replay. By default a made-up training run that takes under half of the free memory.
     pub trace: Option<Trace>,
+    /// vmheap's settings in the replay.
+    pub config: Config,
     /// When to stop each allocator's replay. Default 60 s, which keeps the whole within five minutes.
     pub replay_limit: Duration,
     /// Whether to end with calls that break the driver's rules, to see what it answers. They may leave CUDA
@@ -45,11 +53,28 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { device: 0, trace: None, replay_limit: Duration::from_secs(60), provoke: false }
+        Self {
+            device: 0,
+            trace: None,
+            config: Config::default(),
+            replay_limit: Duration::from_secs(60),
+            provoke: false,
+        }
     }
 }
 
-/// Runs the examination. Whatever goes wrong is in the report.
+impl Options {
+    fn trace(&self, budget: u64) -> Result<Cow<'_, Trace>> {
+        match &self.trace {
+            Some(trace) => Ok(Cow::Borrowed(trace)),
+            None => {
+                replay::synthetic(budget).map(Cow::Owned).map_err(|error| Error::Wrong(error.to_string()))
+            }
+        }
+    }
+}
+
+/// Runs the examination: of the GPU, or with none, of the host driver. Whatever goes wrong is in the report.
 ///
 /// `progress` gets each stage's name before it begins, and the report so far: worth saving, since a driver
 /// can take the process down with it.
@@ -60,6 +85,12 @@ pub fn examine(options: &Options, mut progress: impl FnMut(&str, &Report)) -> Re
             report.errors.push(error.to_string());
         }
         report.no_gpu = Some(error.to_string());
+        progress("the host driver", &report);
+        report.heap = heap::run(None);
+        match options.trace(HOST_BUDGET) {
+            Ok(trace) => report.replays.push(replay::on_host(&trace, options.config.clone())),
+            Err(error) => report.errors.push(format!("replay: {error}")),
+        }
     }
     report.finished = true;
     report
@@ -101,6 +132,8 @@ fn examine_gpu(options: &Options, report: &mut Report, progress: &mut dyn FnMut(
 
     progress("driver conformance", report);
     report.conformance = conformance::run(&bench);
+    progress("heap", report);
+    report.heap = heap::run(Some(&bench));
     progress("prices", report);
     report.prices =
         prices::measure(&bench).map_err(|error| report.errors.push(format!("prices: {error}"))).ok();
@@ -120,18 +153,13 @@ fn examine_gpu(options: &Options, report: &mut Report, progress: &mut dyn FnMut(
 }
 
 fn replays(bench: &Bench, options: &Options) -> Result<Vec<Replay>> {
-    let built_in;
-    let trace = match &options.trace {
-        Some(trace) => trace,
-        None => {
-            built_in = replay::synthetic(bench.info.free_bytes / 2)
-                .map_err(|error| Error::Wrong(error.to_string()))?;
-            &built_in
-        }
-    };
+    let trace = &options.trace(bench.info.free_bytes / 2)?;
     let streams = &(0..trace.stream_slots()).map(|_| bench.device.stream()).collect::<Result<Vec<_>>>()?;
     let course = Course { bench, trace, streams, limit: options.replay_limit };
+    // SAFETY: the streams are this device's, and `run` drops the allocator and its blocks before it returns.
+    let vmheap = || unsafe { Vmheap::new(bench.info.ordinal, streams, options.config.clone()) };
     Ok(vec![
+        course.run("vmheap", vmheap),
         course.run("cuMemAllocAsync", || StreamOrdered::new(bench, streams)),
         course.run("cuMemAlloc", || Malloc::new(bench.device)),
     ])

@@ -66,7 +66,7 @@ fn time_calls(
 fn time_copies(bench @ Bench { device, stream, .. }: &Bench, chunk: u64) -> Result<(f64, f64)> {
     let chunks = (bench.info.free_bytes / 4).min(512 * MIB).div_ceil(chunk).max(1);
     let memory = device.backed(2 * chunks, chunk)?;
-    let per_copy = |bytes, copies: u32| {
+    let per_copy = |bytes, copies: u32| -> Result<f64> {
         let (from, to) = (memory.region.piece(0, bytes), memory.region.piece(1, chunks * chunk).address);
         let mut samples = Samples::default();
         for _ in 0..7 {

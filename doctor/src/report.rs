@@ -20,6 +20,8 @@ pub struct Report {
     pub device: Option<DeviceInfo>,
     /// The driver behaviour that the allocator relies on.
     pub conformance: Vec<Finding>,
+    /// The heap's promises: on the GPU, or with none, on the host driver.
+    pub heap: Vec<Finding>,
     /// The cost model's prices.
     pub prices: Option<Prices>,
     /// One trace on each allocator.
@@ -39,7 +41,7 @@ impl Report {
         let broke =
             |replay: &Replay| replay.wrong_words > 0 || matches!(replay.ending, Ending::Failed { .. });
         self.errors.is_empty()
-            && !self.conformance.iter().chain(&self.probes).any(failed)
+            && !self.conformance.iter().chain(&self.heap).chain(&self.probes).any(failed)
             && !self.replays.iter().any(broke)
     }
 }
@@ -181,8 +183,8 @@ pub struct Replay {
     pub wrong_words: u64,
     /// Wall-clock time, kernels included.
     pub seconds: f64,
-    /// The part of it spent in calls that allocate and free.
-    pub seconds_in_allocator: f64,
+    /// The part of it spent in calls that allocate and free. Not measured on the host.
+    pub seconds_in_allocator: Option<f64>,
 }
 
 /// How a replay ended.

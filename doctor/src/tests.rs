@@ -30,7 +30,10 @@ fn the_test_driver_passes_everything() {
     gpu.set_devices(2).set("compute_major", 9);
     let report = run(&Options { device: 1, ..Options::default() });
     assert!(report.is_healthy() && report.finished && report.no_gpu.is_none(), "{report}");
-    assert!(report.conformance.iter().all(|finding| finding.outcome == Outcome::Passed), "{report}");
+    assert!(
+        report.conformance.iter().chain(&report.heap).all(|finding| finding.outcome == Outcome::Passed),
+        "{report}"
+    );
     assert!(report.probes.iter().all(|finding| matches!(finding.outcome, Outcome::Observed(_))), "{report}");
     assert_eq!(gpu.current_context(), None);
 

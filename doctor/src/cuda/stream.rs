@@ -25,7 +25,12 @@ impl Device {
     }
 
     pub fn legacy_stream(&self) -> Stream<'_> {
-        Stream(Owned { api: &self.api, raw: 1, destroy: |_, _| Ok(()) })
+        self.borrow_stream(1)
+    }
+
+    /// A stream that somebody else destroys.
+    pub fn borrow_stream(&self, raw: Raw) -> Stream<'_> {
+        Stream(Owned { api: &self.api, raw, destroy: |_, _| Ok(()) })
     }
 
     /// An event without timing.

@@ -1,11 +1,13 @@
 //! Runs a trace on an allocator, with kernels that write every block and check it.
 
 mod driver;
+mod heap;
 mod synthetic;
 
 use std::time::{Duration, Instant};
 
 pub use driver::{Malloc, StreamOrdered};
+pub use heap::{Vmheap, on_host};
 pub use synthetic::synthetic;
 use vmheap_trace::{Op, Row, Trace};
 
@@ -174,7 +176,7 @@ impl Course<'_> {
         // After a failure, blocks are dropped with their uses undeclared.
         let drained = bench.device.synchronize();
         player.report.seconds = start.elapsed().as_secs_f64();
-        player.report.seconds_in_allocator = player.in_allocator.as_secs_f64();
+        player.report.seconds_in_allocator = Some(player.in_allocator.as_secs_f64());
         ending.and_then(|ending| drained.map(|()| ending))
     }
 }

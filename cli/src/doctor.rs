@@ -1,0 +1,65 @@
+//! `vmheap doctor`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::Args;
+use vmheap::Config;
+use vmheap_doctor::{Options, Report, examine};
+use vmheap_trace::Trace;
+
+use crate::Failure;
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// The GPU to examine
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    device: u32,
+    /// The trace to replay [default: a made-up training run sized to the GPU]
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Where to write the JSON report
+    #[arg(long, value_name = "FILE", default_value = "vmheap-doctor.json")]
+    report: PathBuf,
+    /// Leave out the calls that break the driver's rules to see what it answers
+    #[arg(long)]
+    no_provoke: bool,
+}
+
+fn save(report: &Report, path: &Path) -> io::Result<()> {
+    let json = serde_json::to_string_pretty(report)? + "\n";
+    std::fs::write(path, json)
+        .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
+fn open_trace(path: &Path, report: &Path) -> Result<Trace, Failure> {
+    let trace =
+        Trace::open(path).map_err(|error| Failure::Trace { path: path.display().to_string(), error })?;
+    if report.canonicalize().is_ok_and(|report| path.canonicalize().is_ok_and(|path| path == report)) {
+        return Err(io::Error::other("the report would overwrite the trace").into());
+    }
+    trace.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(trace)
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+    let mut options = Options::default();
+    options.config = Config::from_env()?;
+    options.device = arguments.device;
+    options.provoke = !arguments.no_provoke;
+    options.trace = arguments.trace.as_deref().map(|path| open_trace(path, &arguments.report)).transpose()?;
+    // Finds a bad path before minutes are spent.
+    save(&Report::default(), &arguments.report)?;
+
+    let report = examine(&options, |stage, so_far| {
+        // Neither failure should stop the examination, and one that lasts is met again below.
+        let _ = writeln!(io::stderr(), "vmheap doctor: {stage}...");
+        let _ = save(so_far, &arguments.report);
+    });
+    let saved = save(&report, &arguments.report);
+    write!(io::stdout(), "{report}")?;
+    saved?;
+    writeln!(io::stdout(), "The report is in {}", arguments.report.display())?;
+    Ok(ExitCode::from(u8::from(!report.is_healthy())))
+}
