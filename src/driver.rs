@@ -189,3 +189,10 @@ impl Event {
         on_either!(self, event => event.synchronize())
     }
 }
+
+/// Tries a few times, for calls that clean up or that finish what cannot be undone.
+pub(crate) fn insist(mut call: impl FnMut() -> Result<(), DriverError>) -> Result<(), DriverError> {
+    (0..7).fold(call(), |result, _| {
+        result.or_else(|error| if error.is_context_lost() { Err(error) } else { call() })
+    })
+}

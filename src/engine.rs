@@ -103,6 +103,8 @@ struct Session<'a> {
     spent: Cost,
     events_recorded: u64,
     budget: Budget,
+    /// The asker's stream will last, so blocks can be moved on it and then belong to it.
+    may_adopt_blocks: bool,
     /// Logged when the lock is gone, since a `tracing` subscriber is the user's code.
     compaction: Option<Box<Compaction>>,
 }
@@ -183,6 +185,7 @@ impl Engine {
             spent: Cost::default(),
             events_recorded: 0,
             budget: Budget::default(),
+            may_adopt_blocks: true,
             compaction: None,
         };
         let result = call(&mut session);
@@ -263,7 +266,7 @@ impl Session<'_> {
     }
 
     fn may_copy(&self) -> bool {
-        self.engine.gates.shut.get() == 0
+        self.engine.gates.shut.get() == 0 && self.may_adopt_blocks
     }
 
     fn set_capacity(&mut self, capacity: u64) {

@@ -164,6 +164,10 @@ impl DriverError {
         self.severity == Severity::Lost
     }
 
+    pub(crate) fn is_due_to_capture(&self) -> bool {
+        (900..=908).contains(&self.code)
+    }
+
     pub(crate) fn is_out_of_memory(&self) -> bool {
         self.severity == Severity::OutOfMemory
     }

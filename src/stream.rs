@@ -129,6 +129,15 @@ impl Stream {
         self.0.eager
     }
 
+    /// Whether its handle lasts only as long as the blocks that its owner knows to be on it.
+    pub(crate) fn may_vanish(&self) -> bool {
+        match &self.0.queue {
+            Queue::Model(_) => false,
+            #[cfg(feature = "cuda")]
+            Queue::Cuda(queue) => self.0.eager && !queue.is_per_thread(),
+        }
+    }
+
     /// Whether nobody else can allocate on it any more.
     pub(crate) fn is_abandoned(&self) -> bool {
         Arc::strong_count(&self.0) == 1 || self.0.last_event.read_recursive().is_some()
@@ -166,11 +175,13 @@ impl Stream {
         Ok(Self::from_cuda(unsafe { crate::driver::cuda::Queue::adopt(device, handle.cast(), None) }?, false))
     }
 
-    /// Adopts a stream that may be destroyed without notice. Each free then records an event.
+    /// Adopts a stream that may be destroyed without notice. Each free then records an event, and
+    /// no call on it moves a block, which would then belong to it.
     ///
     /// # Safety
     /// `handle` is a stream of the primary context of `device`. It is valid during every call that is
-    /// given this `Stream`, and until the last block allocated, recorded or pinned on it is freed.
+    /// given this `Stream`, until the last block allocated, recorded or pinned on it is freed and the last
+    /// checkpoint of such a block is gone, and for as long as it is a heap's default stream.
     pub unsafe fn from_raw_eager(device: u32, handle: *mut std::ffi::c_void) -> Result<Self> {
         // SAFETY: an eager stream's handle is used only at the times that the caller vouches for.
         Ok(Self::from_cuda(unsafe { crate::driver::cuda::Queue::adopt(device, handle.cast(), None) }?, true))

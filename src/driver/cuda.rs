@@ -14,9 +14,9 @@ use cudarc::driver::sys::{
 use parking_lot::Mutex;
 
 use self::api::{Api, call};
-use self::context::{Context, find_device, insist};
+use self::context::{Context, find_device};
 pub(crate) use self::queue::{Event, Queue};
-use super::{Address, Backend, Device, Driver, Handle};
+use super::{Address, Backend, Device, Driver, Handle, insist};
 use crate::error::{DriverError, Error, Unavailable};
 use crate::stream::Stream;
 
@@ -114,8 +114,8 @@ impl Cuda {
         let queue = queue_of(stream)?;
         stream.while_alive(|| {
             queue.outside_capture(|api| copy(api, queue))?;
-            // The host's buffer is only borrowed, so the copy must be over before this returns.
-            insist(|| queue.synchronize())
+            // The buffer is only borrowed and the block only pinned, so the copy must be over by the return.
+            insist(|| queue.synchronize()).map_err(DriverError::into_lost)
         })
     }
 }

@@ -3,7 +3,7 @@
 use parking_lot::MutexGuard;
 use vmheap_planner::{BlockFlags, Bytes, PoolId, Request, StreamId, round_size};
 
-use super::room::{self, Client};
+use super::room::{self, Client, Site};
 use super::{Asker, Books, Engine, Grant, Session};
 use crate::compaction::Cause;
 use crate::error::{Error, Result};
@@ -38,10 +38,11 @@ impl Engine {
 impl Session<'_> {
     /// Finds the asker's stream and pool in the books.
     pub(super) fn client(&mut self, asker: Asker) -> Result<Client> {
-        if asker.stream.queue().ordinal() != self.engine.default_stream.queue().ordinal() {
+        if !self.is_here(asker.stream) {
             return Err(Error::ForeignStream);
         }
         self.learn_capture(asker.stream)?;
+        self.may_adopt_blocks = !asker.stream.may_vanish();
         let (stream, pool) = (self.register(asker.stream)?, self.books.pool_for(asker)?);
         self.books.pools[pool.index()].ensure_awake()?;
         Ok(Client { pool, stream, flags: asker.flags, ceiling: Bytes::MAX })
@@ -52,10 +53,15 @@ impl Session<'_> {
             return Ok(());
         }
         let oom = match self.recall_refusal(client, sizes) {
-            Some(oom) => oom,
+            Some(oom) => {
+                room::give_back(&mut self.books.space, grants);
+                self.note_stamp(client.stream);
+                oom
+            }
             None => {
                 let before = self.begin_compaction(client);
-                let placed = self.settle_debts().and_then(|()| room::place_all(self, client, sizes, grants));
+                let placed = self.admit(client.pool).inspect_err(|_| room::give_back(self.space(), grants));
+                let placed = placed.and_then(|()| room::place_all(self, client, sizes, grants));
                 self.tidy(client.stream, client.pool);
                 if self.spent.settled_bytes > self.spent.created_bytes || self.spent.moved_blocks > 0 {
                     self.end_compaction(

@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 use vmheap_planner::{BlockId, Cost, Freed, Marks, StreamId};
 
 use super::outbox::number;
+use super::streams::Witness;
 use super::{Books, Engine, Session};
 use crate::driver::Address;
 use crate::error::{Error, Result};
@@ -32,7 +33,7 @@ impl Engine {
     pub(crate) fn record_stream(&self, block: BlockId, stream: &Stream) -> Result<()> {
         self.session(|session| {
             let user = session.register(stream)?;
-            session.note_captured_use(stream, block)?;
+            session.note_captured_use(stream, block);
             if !session.is_own(block, user) {
                 session.books.space.use_until_freed(block, user);
                 session.emit_block(|block| EventKind::Use { block }, block, user);
@@ -44,7 +45,7 @@ impl Engine {
     pub(crate) fn finish_on(&self, block: BlockId, stream: &Stream) -> Result<()> {
         self.session(|session| {
             let user = session.register(stream)?;
-            session.note_captured_use(stream, block)?;
+            session.note_captured_use(stream, block);
             // Listeners hear of a use before the fence that follows it.
             session.emit_block(|block| EventKind::FinishOn { block }, block, user);
             session.finish_on(block, user);
@@ -56,16 +57,17 @@ impl Engine {
     /// from its own stream.
     pub(crate) fn free_from(&self, block: BlockId, requested: u64, witness: &Stream) {
         let _ = self.bookkeeping(|session| {
+            session.note_captured_use(witness, block);
             let owner = session.books.space.born(block).map(|born| born.stream);
             match (owner, session.register(witness)) {
                 (Some(owner), Ok(user)) if owner != user && witness.is_eager() => {
                     session.finish_on(block, user)
                 }
                 (Some(owner), Ok(user)) if owner != user => {
+                    let epoch = session.books.space.timeline.now(owner).epoch;
                     let witnesses = &mut session.books.streams.entries[owner.index()].witnesses;
-                    if !witnesses.contains(witness) {
-                        witnesses.push(witness.clone());
-                    }
+                    witnesses.retain(|it| it.stream != *witness);
+                    witnesses.push(Witness { stream: witness.clone(), epoch });
                 }
                 _ => {}
             }
@@ -80,10 +82,9 @@ impl Engine {
             session.books.pools[block.arena.pool().index()].ensure_awake()?;
             let user = session.register(stream)?;
             session.books.space.set_pinned(block, true);
-            let ordered = session
-                .order_after_owner(block, user)
-                .and_then(|()| session.note_captured_pin(stream, block));
+            let ordered = session.order_after_owner(block, user);
             ordered.inspect_err(|_| session.books.space.set_pinned(block, false))?;
+            session.note_captured_pin(stream, block);
             session.emit_block(|block| EventKind::Pin { block }, block, user);
             Ok(session.books.address_of(block))
         })
@@ -94,8 +95,7 @@ impl Engine {
         let _ = self.bookkeeping(|session| {
             let user = session.register(stream)?;
             // The stream may have joined a capture since the pin.
-            let kept = session.note_captured_pin(stream, block);
-            session.tolerate(kept);
+            session.note_captured_pin(stream, block);
             session.emit_block(|block| EventKind::Unpin { block }, block, user);
             session.finish_on(block, user);
             session.books.space.set_pinned(block, false);
@@ -184,20 +184,20 @@ impl Session<'_> {
         if user_capture == owner_capture {
             user.follow(owner)?;
             self.count_events(1);
-        } else if !space.timeline.is_finished(born) {
+        } else if let Some(fenced) = self.last_fence(born.stream).filter(|it| it.epoch >= born.epoch) {
             // No event can cross the edge of a capture. The fence from before it began must do.
-            if self.fence_after(born).is_none() {
-                return Err(Error::CaptureOpen(
-                    "share a block this new between a captured stream and another",
-                ));
-            } else if user_capture.is_some() {
-                self.host_wait(&Marks::from_iter([born]))?;
-            } else {
-                self.device_wait_for(stream, born)?;
+            match user_capture {
+                Some(_) => self.host_wait(&Marks::from_iter([fenced]))?,
+                None => self.device_wait_for(stream, fenced)?,
             }
+        } else if !space.timeline.is_finished(born) {
+            return Err(Error::CaptureOpen("share a block this new between a captured stream and another"));
         }
         self.spend(Cost { stream_waits: 1, ..Cost::default() });
-        self.books.space.set_ordered(block, stream);
+        // An order within a graph, or after an old fence, does nothing for the pins after the capture.
+        if user_capture.is_none() && owner_capture.is_none() {
+            self.books.space.set_ordered(block, stream);
+        }
         Ok(())
     }
 }

@@ -45,8 +45,9 @@ pub(super) struct Graphs {
     dropped: Vec<GraphRecord>,
     /// Sessions that have taken some of those, and are waiting for the device.
     settling: u32,
-    /// An eager stream missed its fence.
-    unfenced: bool,
+    /// The fences that eager streams have missed, and how many of those a wait for the device has covered.
+    missed_fences: u64,
+    covered_fences: u64,
 }
 
 impl Graphs {
@@ -60,7 +61,7 @@ impl Graphs {
     }
 
     pub(super) fn owe_device_wait(&mut self) {
-        self.unfenced = true;
+        self.missed_fences += 1;
     }
 }
 
@@ -174,9 +175,11 @@ impl Session<'_> {
         self.poll(Poll::All)?;
         for stream in self.books.space.timeline.streams() {
             if self.books.space.timeline.has_users(stream) {
-                // A stream whose capture began before it was announced refuses, and is none the worse.
-                let fenced = self.fence(stream);
-                self.tolerate(fenced);
+                match self.fence(stream) {
+                    // A stream whose capture began before it was announced refuses, and is none the worse.
+                    Err(Error::Driver(error)) if error.is_due_to_capture() => {}
+                    fenced => drop(fenced?),
+                }
             }
         }
         self.ensure_alive()
@@ -185,19 +188,25 @@ impl Session<'_> {
     /// Makes the wait for the whole device that dropped graphs and unfenced eager streams call for,
     /// unless a capture is open.
     pub(super) fn settle_debts(&mut self) -> Result<()> {
-        let Books { graphs, space, .. } = &mut *self.books;
-        if space.capturing || graphs.dropped.is_empty() && !graphs.unfenced {
-            return Ok(());
+        let is_in_debt =
+            |graphs: &Graphs| !graphs.dropped.is_empty() || graphs.missed_fences > graphs.covered_fences;
+        while !self.books.space.capturing && is_in_debt(&self.books.graphs) {
+            self.settle_debts_so_far()?;
         }
-        let (dropped, unfenced) = (std::mem::take(&mut graphs.dropped), std::mem::take(&mut graphs.unfenced));
+        Ok(())
+    }
+
+    fn settle_debts_so_far(&mut self) -> Result<()> {
+        let graphs = &mut self.books.graphs;
+        let (dropped, missed) = (std::mem::take(&mut graphs.dropped), graphs.missed_fences);
         graphs.settling += 1;
         let waited = self.wait_for_device();
         self.books.graphs.settling -= 1;
         if let Err(error) = waited {
             self.books.graphs.dropped.extend(dropped);
-            self.books.graphs.unfenced |= unfenced;
             return Err(error);
         }
+        self.books.graphs.covered_fences = self.books.graphs.covered_fences.max(missed);
         for GraphRecord { pool, kept } in dropped {
             kept.into_iter().for_each(|block| self.books.space.set_held(block, false));
             if pool != PoolId::DEFAULT {
@@ -235,17 +244,19 @@ impl Session<'_> {
     }
 
     /// Has the graph that `stream` is captured into keep the block, unless `is_safe` says it need not.
-    fn keep_unless(
-        &mut self,
-        stream: &Stream,
-        block: BlockId,
-        is_safe: impl Fn(&CaptureRecord) -> bool,
-    ) -> Result<()> {
-        let capture = self.learn_capture(stream)?.map(|index| &self.books.graphs.open[index]);
-        if let Some(graph) = capture.filter(|capture| !is_safe(capture)).map(|capture| capture.graph) {
-            self.keep(graph, block);
+    /// If the driver cannot say which graph that is, they all keep it.
+    fn keep_unless(&mut self, stream: &Stream, block: BlockId, is_safe: impl Fn(&CaptureRecord) -> bool) {
+        let found = self.learn_capture(stream);
+        let suspects = match self.tolerate(found) {
+            Some(index) => index.map_or(0..0, |index| index..index + 1),
+            None => 0..self.books.graphs.open.len(),
+        };
+        for index in suspects {
+            let capture = &self.books.graphs.open[index];
+            if !is_safe(capture) {
+                self.keep(capture.graph, block);
+            }
         }
-        Ok(())
     }
 
     /// The stream is known by now, so the driver is not asked and this cannot fail.
@@ -260,15 +271,15 @@ impl Session<'_> {
         }
     }
 
-    pub(super) fn note_captured_use(&mut self, stream: &Stream, block: BlockId) -> Result<()> {
-        self.keep_unless(stream, block, |capture| capture.shelters(block))
+    pub(super) fn note_captured_use(&mut self, stream: &Stream, block: BlockId) {
+        self.keep_unless(stream, block, |capture| capture.shelters(block));
     }
 
     /// A pinned block from before the capture is a persistent buffer, whichever pool it is in.
-    pub(super) fn note_captured_pin(&mut self, stream: &Stream, block: BlockId) -> Result<()> {
+    pub(super) fn note_captured_pin(&mut self, stream: &Stream, block: BlockId) {
         self.keep_unless(stream, block, |capture| {
             capture.shelters(block) && capture.allocated.contains(&block)
-        })
+        });
     }
 
     /// A block's own stream declares no uses, so if that is being captured the graph may use the block.
@@ -279,10 +290,7 @@ impl Session<'_> {
         let recorded = space.ties(block).into_iter().flat_map(|ties| &ties.uses).filter(|it| it.until_freed);
         let users: Vec<Stream> =
             recorded.map(|it| it.stream).chain([born.stream]).map(|it| streams.get(it).clone()).collect();
-        if users.iter().try_for_each(|stream| self.note_captured_use(stream, block)).is_err() {
-            let graphs: Vec<u64> = self.books.graphs.open.iter().map(|capture| capture.graph).collect();
-            graphs.into_iter().for_each(|graph| self.keep(graph, block));
-        }
+        users.iter().for_each(|stream| self.note_captured_use(stream, block));
         self.books.graphs.open.iter_mut().for_each(|capture| _ = capture.allocated.remove(&block));
     }
 }

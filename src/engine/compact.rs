@@ -109,7 +109,6 @@ impl Engine {
 impl Session<'_> {
     fn ready_client(&mut self, asker: Asker) -> Result<Client> {
         let client = self.client(asker)?;
-        self.settle_debts()?;
         self.admit(client.pool).map(|()| client)
     }
 

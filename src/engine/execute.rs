@@ -4,6 +4,7 @@ use vmheap_planner::{ArenaId, Bytes, Cost, Marks, Move, Plan, PoolId, Space, Sta
 
 use super::room::{Outcome, Poll, Site};
 use super::{Books, Session};
+use crate::driver::insist;
 use crate::error::{Error, Result};
 use crate::event::EventKind;
 
@@ -17,6 +18,7 @@ impl Site for Session<'_> {
     }
 
     fn admit(&mut self, pool: PoolId) -> Result<()> {
+        self.settle_debts()?;
         self.ensure_alive()?;
         self.books.pools[pool.index()].ensure_awake()?;
         self.open_pool(pool)
@@ -41,6 +43,21 @@ impl Site for Session<'_> {
             }
         }
         self.books.space.charge(plan);
+        let outcome = self.perform_all(plan);
+        // An eager stream that has inherited another's work cannot be fenced by whoever waits for it next.
+        if plan.steps.iter().any(|step| matches!(step, Step::Wait(_) | Step::Claim(_))) {
+            self.note_stamp(plan.stream);
+        }
+        outcome
+    }
+
+    fn host_wait(&mut self, marks: &Marks) -> Result<()> {
+        Session::host_wait(self, marks)
+    }
+}
+
+impl Session<'_> {
+    fn perform_all(&mut self, plan: &Plan) -> Result<Outcome> {
         for step in &plan.steps {
             match self.perform(plan.arena, plan.stream, step) {
                 Err(Error::Driver(error)) if *step == Step::Create && error.is_out_of_memory() => {
@@ -52,12 +69,6 @@ impl Site for Session<'_> {
         Ok(Outcome::Done)
     }
 
-    fn host_wait(&mut self, marks: &Marks) -> Result<()> {
-        Session::host_wait(self, marks)
-    }
-}
-
-impl Session<'_> {
     fn perform(&mut self, id: ArenaId, stream: StreamId, step: &Step) -> Result<()> {
         let (driver, ledger) = (&*self.engine.driver, &self.engine.ledger);
         let Books { space, ranges, .. } = &mut *self.books;
@@ -110,7 +121,8 @@ impl Session<'_> {
         let mut copied = 0;
         let result = queue.while_alive(|| {
             motion.copies().try_for_each(|(from, to)| {
-                range.copy(&*self.engine.driver, from, to, queue)?;
+                let copy = || range.copy(&*self.engine.driver, from, to, queue);
+                if copied == 0 { copy() } else { insist(copy) }?;
                 copied += 1;
                 Ok(())
             })

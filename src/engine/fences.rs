@@ -30,7 +30,7 @@ impl Session<'_> {
         let entry = &self.books.streams.entries[stream.index()];
         let default = Some(&self.engine.default_stream)
             .filter(|it| self.engine.config.undeclared_uses && **it != entry.stream);
-        default.into_iter().chain(&entry.witnesses)
+        default.into_iter().chain(entry.witnesses.iter().map(|it| &it.stream))
     }
 
     /// Closes the open epoch of a stream whose handle is known to be valid.
@@ -63,8 +63,16 @@ impl Session<'_> {
         closed
     }
 
+    /// The work before the newest fence that has not been seen to complete.
+    pub(super) fn last_fence(&self, stream: StreamId) -> Option<Mark> {
+        self.books.streams.entries[stream.index()]
+            .fences
+            .back()
+            .map(|fence| Mark { stream, epoch: fence.epoch })
+    }
+
     /// The earliest fence that follows `mark`.
-    pub(super) fn fence_after(&self, mark: Mark) -> Option<&Fence> {
+    fn fence_after(&self, mark: Mark) -> Option<&Fence> {
         let fences = &self.books.streams.entries[mark.stream.index()].fences;
         fences.get(fences.partition_point(|fence| fence.epoch < mark.epoch))
     }
@@ -127,12 +135,9 @@ impl Session<'_> {
             return;
         }
         self.books.space.finish(mark);
-        let is_settled = self.books.space.timeline.outstanding(mark.stream).is_none();
         let entry = &mut self.books.streams.entries[mark.stream.index()];
         entry.fences.drain(..entry.fences.partition_point(|fence| fence.epoch <= mark.epoch));
-        if is_settled {
-            entry.witnesses.clear();
-        }
+        entry.witnesses.retain(|witness| witness.epoch > mark.epoch);
         self.emit_for(EventKind::Complete { fence: mark.epoch.0 }, Some(mark.stream), PoolId::DEFAULT, 0);
         self.note_reusable();
     }
@@ -206,6 +211,8 @@ impl Session<'_> {
 
     /// Lets go of the lock until `marks` have completed.
     pub(super) fn host_wait(&mut self, marks: &Marks) -> Result<()> {
+        // An eager stream may have missed its fence while this session was away.
+        self.settle_debts()?;
         let mut pending: SmallVec<[(StreamId, Fence); 2]> = SmallVec::new();
         for mark in marks.iter() {
             if !self.books.space.timeline.is_finished(mark) {
@@ -226,11 +233,16 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Whether the stream is of the heap's own device.
+    pub(super) fn is_here(&self, stream: &Stream) -> bool {
+        stream.queue().ordinal() == self.engine.default_stream.queue().ordinal()
+    }
+
     /// Lets go of the lock until the whole device is idle. That would invalidate a capture, so none
     /// may be open, and none begins meanwhile.
     pub(super) fn wait_for_device(&mut self) -> Result<()> {
         let (engine, timeline) = (self.engine, &self.books.space.timeline);
-        let is_here = |stream: &Stream| stream.queue().ordinal() == engine.default_stream.queue().ordinal();
+        let is_here = |stream: &Stream| self.is_here(stream);
         let covered = timeline.streams().filter(|&stream| {
             let all_here = is_here(self.books.streams.get(stream)) && self.witnesses(stream).all(is_here);
             all_here && timeline.outstanding(stream).is_some()

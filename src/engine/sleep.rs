@@ -2,11 +2,11 @@
 //!
 //! Each chunk's progress is kept, so either can stop at a driver failure and be taken up again.
 
-use vmheap_planner::{ArenaId, Backing, ChunkId, Cost, PoolId, Slot, State};
+use vmheap_planner::{ArenaId, Backing, ChunkId, Cost, Marks, PoolId, Slot, State};
 
 use super::pools::{JANITOR, Phase};
 use super::room::{Client, Poll, Site};
-use super::{Books, Engine, Session};
+use super::{Engine, Session};
 use crate::driver::{Address, Backend};
 use crate::error::{Error, Result};
 use crate::event::EventKind;
@@ -102,35 +102,31 @@ impl Session<'_> {
         self.settle_debts()?;
         // Replays of graphs are work that the heap never sees.
         self.wait_for_device()?;
-        self.await_other_devices(pool)?;
+        self.host_wait(&self.uses_by_peers(pool))?;
         self.shed(&pool.arenas(), u64::MAX, false)?;
-        pool.arenas().into_iter().try_for_each(|arena| {
-            while !self.books.space.stale_waits(arena).is_empty() {
-                self.host_wait(&self.books.space.stale_waits(arena))?;
+        // During any wait, another arena may borrow more chunks. So both are swept after the last.
+        loop {
+            let waits = pool.arenas().map(|arena| self.books.space.stale_waits(arena));
+            let waits: Marks = waits.iter().flat_map(Marks::iter).collect();
+            if waits.is_empty() {
+                return pool.arenas().into_iter().try_for_each(|arena| self.sweep(arena, JANITOR, true));
             }
-            self.sweep(arena, JANITOR, true)
-        })
+            self.host_wait(&waits)?;
+        }
     }
 
-    /// Waits for the peers' streams that are declared to use the pool's memory.
-    fn await_other_devices(&mut self, pool: PoolId) -> Result<()> {
-        let Books { space, streams, .. } = &*self.books;
-        let here = self.engine.default_stream.queue().ordinal();
+    /// The work that a wait for this device has left, which includes all that peers do with the pool.
+    fn uses_by_peers(&self, pool: PoolId) -> Marks {
+        let space = &self.books.space;
         let ties = pool.arenas().map(|id| space.arena(id)).into_iter().flat_map(|arena| {
-            arena.spans().filter_map(move |(_, span)| {
-                Some((arena.ties(span)?, matches!(span.state, State::Live { .. })))
-            })
+            let live = arena.spans().filter(|(_, span)| matches!(span.state, State::Live { .. }));
+            live.filter_map(|(_, span)| arena.ties(span))
         });
-        let uses = ties.flat_map(|(ties, is_live)| {
-            let until_now = ties
-                .uses
-                .iter()
-                .filter(move |it| is_live && it.until_freed)
-                .map(|it| space.timeline.now(it.stream));
-            until_now.chain(ties.marks())
-        });
-        let marks = uses.filter(|mark| streams.get(mark.stream).queue().ordinal() != here).collect();
-        self.host_wait(&marks)
+        let recorded = ties.flat_map(|ties| &ties.uses).filter(|it| it.until_freed);
+        let recorded = recorded.filter(|it| !self.is_here(self.books.streams.get(it.stream)));
+        let mut marks = space.timeline.all_outstanding();
+        marks.extend(recorded.map(|it| space.timeline.now(it.stream)));
+        marks
     }
 
     fn save(&mut self, pool: PoolId) -> Result<Contents> {

@@ -20,13 +20,20 @@ pub(super) struct Fence {
     pub(super) events: SmallVec<[Event; 2]>,
 }
 
+/// Another stream that may have used, without saying so, what a stream freed up to `epoch`.
+#[derive(Debug)]
+pub(super) struct Witness {
+    pub(super) stream: Stream,
+    pub(super) epoch: Epoch,
+}
+
 #[derive(Debug)]
 pub(super) struct Entry {
     pub(super) stream: Stream,
     /// Those not yet seen to complete, oldest first.
     pub(super) fences: VecDeque<Fence>,
-    /// Other streams that may have used, without saying so, the freed memory that is not yet finished.
-    pub(super) witnesses: SmallVec<[Stream; 2]>,
+    /// Those whose epochs are not yet finished.
+    pub(super) witnesses: SmallVec<[Witness; 2]>,
     /// It is in `Streams::watched`.
     pub(super) watched: bool,
     /// A free needs no follow-up: the stream is watched and not eager.

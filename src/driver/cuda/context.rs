@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::api::{Api, call};
 use crate::driver::fork::Process;
+use crate::driver::insist;
 use crate::error::{DriverError, Error, Unavailable};
 
 const CAPTURE_MODE_RELAXED: c_uint = 2;
@@ -122,11 +123,4 @@ impl Drop for Context {
             insist(|| unsafe { call!(self.api, cuDevicePrimaryCtxRelease_v2(self.device)) }).ok();
         }
     }
-}
-
-/// Tries a few times, for calls that clean up and so have nobody to report to.
-pub(super) fn insist(mut call: impl FnMut() -> Result<(), DriverError>) -> Result<(), DriverError> {
-    (0..7).fold(call(), |result, _| {
-        result.or_else(|error| if error.is_context_lost() { Err(error) } else { call() })
-    })
 }

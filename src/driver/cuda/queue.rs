@@ -9,8 +9,8 @@ use std::thread::{self, ThreadId};
 use cudarc::driver::sys::{CUevent, CUstream};
 
 use super::api::{Api, Status, call};
-use super::context::{Context, Opaque, insist};
-use crate::driver;
+use super::context::{Context, Opaque};
+use crate::driver::{self, insist};
 use crate::error::{DriverError, Error};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
