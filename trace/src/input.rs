@@ -27,9 +27,9 @@ pub struct Limits {
     pub bytes: u64,
     /// Rows of a trace, which take 32 bytes each: 50 million.
     pub rows: usize,
-    /// How many times its size gzip input may unpack to, once past [`gzip_grace`](Self::gzip_grace): 200.
+    /// How many times its size gzip input may unpack to, once past [`gzip_grace`](Self::gzip_grace): 400.
     pub gzip_ratio: u64,
-    /// Bytes that gzip input may unpack to at any ratio: 64 MiB.
+    /// Bytes that gzip input may unpack to at any ratio: 32 MiB.
     pub gzip_grace: u64,
     /// Memory for a snapshot's unpickled values, about twice the file's size: 4 GiB.
     pub snapshot_memory: u64,
@@ -40,8 +40,8 @@ impl Default for Limits {
         Self {
             bytes: 4096 * MIB,
             rows: 50_000_000,
-            gzip_ratio: 200,
-            gzip_grace: 64 * MIB,
+            gzip_ratio: 400,
+            gzip_grace: 32 * MIB,
             snapshot_memory: 4096 * MIB,
         }
     }

@@ -45,7 +45,7 @@ fn a_gzip_bomb_is_refused_unless_limits_are_off() {
     let bomb = gzip(format!("op,id,bytes\n#{}\n", " ".repeat(500_000)).as_bytes());
     let mut options = small_limits();
     let error = Trace::read_with(bomb.as_slice(), &options).unwrap_err();
-    assert!(error.to_string().contains("200 times its size"), "{error}");
+    assert!(error.to_string().contains("400 times its size"), "{error}");
     options.limits = Limits::none();
     assert_eq!(Trace::read_with(bomb.as_slice(), &options).unwrap().rows(), []);
 }
