@@ -20,6 +20,7 @@ mod recording;
 mod replay;
 mod row;
 mod snapshot;
+mod torch_snapshot;
 mod trace;
 mod warning;
 
@@ -33,5 +34,6 @@ pub use crate::recording::{
 };
 pub use crate::replay::{BatchOutcome, Failure, Outcome, Progress, Replay, ReplayError};
 pub use crate::row::{Batch, BlockSlot, FenceSlot, GraphSlot, Op, PoolSlot, Row, StreamSlot};
+pub use crate::torch_snapshot::{MemoryHistory, TorchSnapshot};
 pub use crate::trace::Trace;
 pub use crate::warning::Warning;

@@ -4,7 +4,11 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::{fmt, path::Path};
 
-use crate::{ReadError, ReadErrorKind, ReadOptions, Recording, Row, StreamSlot, Warning};
+use crate::recording::total;
+use crate::{
+    Batch, BlockSlot, Op, PoolSlot, ReadError, ReadErrorKind, ReadOptions, Recording, Row, StreamSlot,
+    Warning,
+};
 
 /// A checked sequence of allocator calls. Replaying it needs no look-ups: each id is an index into a
 /// table of [`block_slots`](Self::block_slots) entries, and likewise for the other kinds.
@@ -98,6 +102,50 @@ impl Trace {
     /// What the reader should know before trusting a replay.
     pub fn warnings(&self) -> &[Warning] {
         &self.warnings
+    }
+
+    /// This trace with its last `oom` row made a real request, which is freed at once. Replaying that
+    /// says whether the job would have survived. `None` if there is no such row.
+    ///
+    /// Of a [`Recording`], only the stacks and the device carry over.
+    pub fn with_failed_request(&self) -> Option<Self> {
+        let (at, line, bytes, stream) =
+            self.rows.iter().enumerate().rev().find_map(|(at, row)| match row.op {
+                Op::Oom { bytes, stream } => Some((at, row.line, bytes, stream)),
+                _ => None,
+            })?;
+        let block = BlockSlot(self.block_slots as u32);
+        let alloc =
+            Op::Alloc { block, bytes, stream, pool: PoolSlot::DEFAULT, batch: Batch::None, movable: false };
+        let request = [alloc, Op::Free { block }].map(|op| Row { line, op });
+        let recording = self.recording().map(|recording| {
+            let stacks = recording
+                .stacks
+                .iter()
+                .map(|(row, stack)| (row + u32::from(*row as usize > at), stack.clone()));
+            Box::new(Recording { device: recording.device, stacks: stacks.collect(), ..Recording::default() })
+        });
+        Some(Self {
+            rows: [&self.rows[..at], &request, &self.rows[at + 1..]].concat(),
+            block_slots: self.block_slots + 1,
+            peak_requested_bytes: self.peak_requested_bytes.max(self.live_before(at).saturating_add(bytes)),
+            stream_ids: self.stream_ids.clone(),
+            warnings: self.warnings.clone(),
+            recording,
+            ..*self
+        })
+    }
+
+    fn live_before(&self, end: usize) -> u64 {
+        let mut sizes = vec![0; self.block_slots];
+        for row in &self.rows[..end] {
+            match row.op {
+                Op::Alloc { block, bytes, .. } => sizes[block.index()] = bytes,
+                Op::Free { block } => sizes[block.index()] = 0,
+                _ => {}
+            }
+        }
+        total(sizes.into_iter())
     }
 
     /// How PyTorch fared, if this trace is from one of its snapshots.

@@ -5,9 +5,11 @@
 
 mod read;
 mod value;
+mod write;
 
 pub(crate) use self::read::read;
 pub(crate) use self::value::{Pickle, Value};
+pub(crate) use self::write::{Item, write};
 
 /// Opcodes, under the names that Python's `pickletools` gives them.
 mod opcode {
@@ -37,6 +39,7 @@ mod opcode {
     pub(super) const EMPTY_TUPLE: u8 = b')';
     pub(super) const TUPLE: u8 = b't';
     pub(super) const TUPLE1: u8 = 0x85;
+    pub(super) const TUPLE2: u8 = 0x86;
     pub(super) const TUPLE3: u8 = 0x87;
     pub(super) const EMPTY_DICT: u8 = b'}';
     pub(super) const DICT: u8 = b'd';

@@ -141,3 +141,13 @@ fn gzip_cut_at_any_byte_is_refused() {
     }
     assert!(Trace::read(&packed[..packed.len() - 20]).unwrap_err().line().is_some());
 }
+
+#[test]
+fn the_last_failed_request_can_be_made_again() {
+    let trace = read_v2("alloc,1,100\noom,,5000\nalloc,2,20\nfree,1\noom,,700,3\nalloc,3,1\n").unwrap();
+    let retried = trace.with_failed_request().unwrap();
+    let expected = "alloc,0,100,0 oom,,5000,0 alloc,1,20,0 free,0 alloc,2,700,1 free,2 alloc,0,1,0";
+    assert_eq!(written(&retried).join(" "), expected);
+    assert_eq!((trace.peak_requested_bytes(), retried.peak_requested_bytes()), (120, 720));
+    assert!(read_v1("step\n").unwrap().with_failed_request().is_none());
+}

@@ -2,6 +2,7 @@
 
 mod csv;
 mod limits;
+mod live_heap;
 mod pickle;
 mod snapshot;
 mod spreadsheet;

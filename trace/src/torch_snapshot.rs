@@ -1,0 +1,218 @@
+//! Writes a live heap in the format of PyTorch's memory snapshots.
+
+use std::collections::VecDeque;
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use vmheap::{ArenaSnapshot, Event, EventKind, Heap, Snapshot, Span, SpanState, Subscription};
+
+use crate::pickle::{self, Item};
+
+/// One or more heaps, ready to be written for `torch.cuda._memory_viz` and for [`Trace`](crate::Trace).
+///
+/// ```
+/// use vmheap::{Config, Heap};
+/// use vmheap_trace::{MemoryHistory, TorchSnapshot};
+///
+/// let heap = Heap::sim(Config::default())?;
+/// let history = MemoryHistory::start(&heap, 100_000)?;
+/// let _block = heap.alloc(3 << 20)?;
+/// # let file = std::io::sink();
+/// TorchSnapshot::default().with_history(&history)?.write(file)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct TorchSnapshot {
+    heaps: Vec<(Snapshot, Vec<TorchEvent>)>,
+}
+
+impl TorchSnapshot {
+    /// Adds a heap as it is now, with no history. A sleeping pool holds no memory and is left out.
+    pub fn with_heap(mut self, heap: &Heap) -> vmheap::Result<Self> {
+        self.heaps.push((layout_of(heap)?, Vec::new()));
+        Ok(self)
+    }
+
+    /// Adds a heap as it is now, with the events that led here.
+    pub fn with_history(mut self, history: &MemoryHistory) -> vmheap::Result<Self> {
+        let layout = layout_of(&history.heap)?;
+        // Other threads may have gone on since the layout was taken.
+        let log = history.log.lock();
+        let events = log.events.iter().filter(|event| event.sequence < layout.next_event).copied().collect();
+        self.heaps.push((layout, events));
+        Ok(self)
+    }
+
+    /// Writes the pickle.
+    pub fn write(&self, out: impl Write) -> io::Result<()> {
+        let segments = self.heaps.iter().flat_map(|(layout, _)| {
+            let awake = layout.arenas.iter().filter(|arena| !arena.asleep);
+            awake.flat_map(|arena| segments_of(layout.device, arena))
+        });
+        let devices = self.heaps.iter().map(|(layout, _)| layout.device).max().unwrap_or(0);
+        let histories = (0..=devices).map(|device| {
+            let heaps = self.heaps.iter().filter(move |(layout, _)| layout.device == device);
+            Item::list(heaps.flat_map(|(_, events)| events).map(TorchEvent::item))
+        });
+        let root =
+            Item::Dict(vec![("segments", Item::list(segments)), ("device_traces", Item::list(histories))]);
+        let mut out = BufWriter::new(out);
+        pickle::write(root, &mut out)?;
+        out.flush()
+    }
+}
+
+/// With no id on the default stream's spans, since PyTorch calls that stream 0.
+fn layout_of(heap: &Heap) -> vmheap::Result<Snapshot> {
+    let mut layout = heap.snapshot()?;
+    for span in layout.arenas.iter_mut().flat_map(|arena| &mut arena.spans) {
+        span.stream.take_if(|&mut id| id == heap.default_stream().id());
+    }
+    Ok(layout)
+}
+
+/// A PyTorch segment is mapped throughout and has one stream.
+fn segments_of(device: u32, arena: &ArenaSnapshot) -> impl Iterator<Item = Item<'_>> {
+    let is_mapped = |span: &Span| span.state != SpanState::Unmapped;
+    let runs = arena.spans.chunk_by(move |a, b| is_mapped(a) && is_mapped(b) && a.stream == b.stream);
+    runs.filter(move |spans| is_mapped(&spans[0])).map(move |spans| {
+        let total = |bytes: fn(&Span) -> u64| Item::Int(spans.iter().map(bytes).sum());
+        Item::Dict(vec![
+            ("device", Item::Int(device.into())),
+            ("address", Item::Int(spans[0].address)),
+            ("total_size", total(|span| span.size)),
+            (
+                "allocated_size",
+                total(|span| if matches!(span.state, SpanState::Live { .. }) { span.size } else { 0 }),
+            ),
+            ("active_size", total(|span| if span.state == SpanState::Free { 0 } else { span.size })),
+            ("requested_size", total(requested)),
+            ("stream", Item::Int(spans[0].stream.unwrap_or(0))),
+            ("segment_type", Item::Text(if arena.small { "small" } else { "large" })),
+            ("segment_pool_id", Item::Pair(0, arena.pool)),
+            ("is_expandable", Item::Bool(true)),
+            ("frames", Item::list([])),
+            ("blocks", Item::list(spans.iter().map(block))),
+        ])
+    })
+}
+
+fn requested(span: &Span) -> u64 {
+    match span.state {
+        SpanState::Live { requested, .. } => requested,
+        SpanState::Awaiting => span.size,
+        _ => 0,
+    }
+}
+
+fn block(span: &Span) -> Item<'_> {
+    let state = match span.state {
+        SpanState::Live { .. } => "active_allocated",
+        SpanState::Awaiting => "active_pending_free",
+        _ => "inactive",
+    };
+    Item::Dict(vec![
+        ("address", Item::Int(span.address)),
+        ("size", Item::Int(span.size)),
+        ("requested_size", Item::Int(requested(span))),
+        ("state", Item::Text(state)),
+        ("frames", Item::list([])),
+    ])
+}
+
+/// Keeps a heap's newest events for a [`TorchSnapshot`], until it is dropped.
+#[derive(Debug)]
+pub struct MemoryHistory {
+    heap: Heap,
+    log: Arc<Mutex<Log>>,
+    _listening: Subscription,
+}
+
+impl MemoryHistory {
+    /// Starts listening. Each of the `max_entries` takes 48 bytes, and a block makes three.
+    pub fn start(heap: &Heap, max_entries: usize) -> vmheap::Result<Self> {
+        let (capacity, default_stream) = (heap.capacity(), heap.default_stream().id());
+        let log = Arc::new(Mutex::new(Log { max_entries, capacity, default_stream, ..Log::default() }));
+        let listener = Arc::clone(&log);
+        Ok(Self {
+            heap: heap.clone(),
+            log,
+            _listening: heap.listen(move |event| listener.lock().note(event))?,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct TorchEvent {
+    sequence: u64,
+    action: &'static str,
+    /// For `oom`, the device's free bytes.
+    address: u64,
+    size: u64,
+    stream: u64,
+}
+
+impl TorchEvent {
+    fn item(&self) -> Item<'_> {
+        Item::Dict(vec![
+            ("action", Item::Text(self.action)),
+            (if self.action == "oom" { "device_free" } else { "addr" }, Item::Int(self.address)),
+            ("size", Item::Int(self.size)),
+            ("stream", Item::Int(self.stream)),
+            ("frames", Item::list([])),
+        ])
+    }
+}
+
+#[derive(Debug, Default)]
+struct Log {
+    events: VecDeque<TorchEvent>,
+    max_entries: usize,
+    capacity: u64,
+    default_stream: u64,
+    /// Unrounded sizes by address: PyTorch repeats them in events where the heap gives rounded ones.
+    requested: HashMap<u64, u64>,
+}
+
+impl Log {
+    fn note(&mut self, event: &Event) {
+        let (address, rounded) = (event.address, event.size.unsigned_abs());
+        match event.kind {
+            EventKind::Allocate { requested, .. } => self.push_sized(event, "alloc", requested),
+            EventKind::Free { requested, .. } => self.push_sized(event, "free_requested", requested),
+            EventKind::Reusable => {
+                let size = self.requested.remove(&address).unwrap_or(rounded);
+                self.push(event, "free_completed", address, size);
+            }
+            EventKind::Move { from, .. } => {
+                let size = self.requested.remove(&from).unwrap_or(rounded);
+                self.push(event, "free_requested", from, size);
+                self.push(event, "free_completed", from, size);
+                self.push_sized(event, "alloc", size);
+            }
+            // Not `Map` and `Unmap`: a chunk with two addresses would count twice.
+            EventKind::Reserve => self.push(event, "segment_map", address, rounded),
+            EventKind::Release => self.push(event, "segment_unmap", address, rounded),
+            EventKind::OutOfMemory => {
+                self.push(event, "oom", self.capacity.saturating_sub(event.reserved), rounded)
+            }
+            _ => {}
+        }
+    }
+
+    fn push_sized(&mut self, event: &Event, action: &'static str, requested: u64) {
+        self.requested.insert(event.address, requested);
+        self.push(event, action, event.address, requested);
+    }
+
+    fn push(&mut self, event: &Event, action: &'static str, address: u64, size: u64) {
+        let stream = event.stream.filter(|&id| id != self.default_stream).unwrap_or(0);
+        self.events.push_back(TorchEvent { sequence: event.sequence, action, address, size, stream });
+        if self.events.len() > self.max_entries {
+            self.events.pop_front();
+        }
+    }
+}
