@@ -2,10 +2,11 @@
 
 use serde_json::{Map, Value, json};
 use vmheap::Work;
+use vmheap_trace::{Recording, Trace};
 
-use crate::replay::Findings;
+use crate::findings::{Findings, Retry};
 
-pub(crate) fn of(findings: &Findings) -> Value {
+pub(crate) fn of(trace: &Trace, findings: &Findings) -> Value {
     let outcome = &findings.outcome;
     let settings = outcome.config.settings().into_iter().map(|it| (it.name.to_owned(), setting(it.value)));
     let capacity = ("capacity_bytes".to_owned(), json!(outcome.capacity_bytes));
@@ -22,6 +23,10 @@ pub(crate) fn of(findings: &Findings) -> Value {
         "predictor": { "asked": outcome.batches.len(), "compact": outcome.compacted_batches().count() },
         "work": work(&outcome.work),
         "work_second_half": outcome.work_second_half.as_ref().map(work),
+        "recording": trace.recording().map(recording),
+        "recorded_oom": findings.retry.as_ref().map(retry),
+        "warnings": trace.warnings().iter().map(ToString::to_string).collect::<Value>(),
+        "exceeded": findings.exceeded.iter().map(|exceeded| exceeded.option).collect::<Value>(),
     });
     if let Some(ns_per_op) = findings.ns_per_op {
         object["ns_per_op"] = json!(ns_per_op);
@@ -32,7 +37,39 @@ pub(crate) fn of(findings: &Findings) -> Value {
     object
 }
 
-fn setting(value: vmheap::Value) -> Value {
+fn recording(recording: &Recording) -> Value {
+    let state = &recording.final_state;
+    json!({
+        "device": recording.device,
+        "events": recording.events,
+        "has_history": recording.has_history,
+        "peak_reserved_bytes": recording.peak_reserved_bytes,
+        "warm_cache_bytes": recording.warm_cache_bytes(),
+        "final_state": {
+            "segments": state.segments.len(),
+            "reserved_bytes": state.reserved_bytes(),
+            "allocated_bytes": state.allocated_bytes(),
+            "awaiting_bytes": state.awaiting_bytes(),
+            "free_bytes": state.free_bytes(),
+            "largest_free_bytes": state.largest_free_bytes(),
+        },
+    })
+}
+
+fn retry(retry: &Retry) -> Value {
+    let device = retry.on_recorded_device;
+    json!({
+        "line": retry.line,
+        "bytes": retry.bytes,
+        "fits": retry.fits,
+        "device_bytes": device.map(|device| device.bytes),
+        "fragmentation": device.and_then(|device| device.was_fragmentation()),
+        "survives": device.map(|device| device.survives),
+        "min_capacity_bytes": retry.min_capacity.flatten(),
+    })
+}
+
+pub(crate) fn setting(value: vmheap::Value) -> Value {
     match value {
         vmheap::Value::Unset => Value::Null,
         vmheap::Value::Bool(value) => json!(value),
@@ -44,7 +81,7 @@ fn setting(value: vmheap::Value) -> Value {
     }
 }
 
-fn work(work: &Work) -> Value {
+pub(crate) fn work(work: &Work) -> Value {
     json!({
         "created": work.created,
         "mapped": work.mapped,

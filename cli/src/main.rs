@@ -1,13 +1,21 @@
 //! The `vmheap` command.
 
+mod answer;
+mod convert;
 mod doctor;
+mod files;
+mod findings;
+mod flags;
 mod json;
 mod replay;
+mod report;
 mod summary;
+mod tune;
+mod words;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use vmheap_trace::ReplayError;
 
 /// A GPU memory allocator that defragments. FLAGS_* variables tune it.
@@ -23,14 +31,27 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run an allocation trace, and compare the result with a heap that only grows
+    /// Run a trace or a PyTorch memory snapshot, and say how much memory it needs
     #[command(
-        after_help = "Exit status: 0 completed, 1 out of memory, 2 bad input, flag or driver, 3 data was corrupted."
+        after_help = "Exit status: 0 completed, 1 out of memory, 2 bad input, flag or driver, 3 data was corrupted, \
+                      4 a threshold was exceeded."
     )]
     Replay(replay::Arguments),
     /// Check that a GPU behaves as vmheap assumes, and measure its prices
     #[command(after_help = "Exit status: 0 nothing failed, 1 something did, 2 bad input or flag.")]
     Doctor(doctor::Arguments),
+    /// Search for the flags that suit a trace, and print them as `export` lines
+    #[command(after_help = "Exit status: 0 flags were found, 1 nothing fits, 2 bad input or flag.")]
+    Tune(tune::Arguments),
+    /// Write a trace or a PyTorch memory snapshot as clean CSV
+    Convert(convert::Arguments),
+    /// Print each setting in effect, and where it came from
+    Flags(flags::Arguments),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Why a command gave no result.
@@ -38,12 +59,21 @@ enum Command {
 enum Failure {
     #[error("{path}: {error}")]
     Trace { path: String, error: vmheap_trace::ReadError },
+    /// A file or an argument is at fault.
+    #[error("{0}")]
+    Usage(String),
     #[error(transparent)]
     Flag(#[from] vmheap::ConfigError),
     #[error(transparent)]
     Replay(#[from] ReplayError),
     #[error("cannot write the result: {0}")]
     Output(#[from] std::io::Error),
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode, Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "vmheap", &mut script);
+    files::print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
@@ -58,6 +88,10 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Replay(arguments) => replay::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Tune(arguments) => tune::run(&arguments),
+        Command::Convert(arguments) => convert::run(&arguments),
+        Command::Flags(arguments) => flags::run(&arguments),
+        Command::Completions { shell } => completions(shell),
     };
     result.unwrap_or_else(|failure| {
         eprintln!("vmheap: {failure}");

@@ -1,24 +1,28 @@
 //! `vmheap replay`.
 
-use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, ValueHint};
 use indicatif::{ProgressBar, ProgressStyle};
+use tracing::subscriber::NoSubscriber;
 use vmheap::Config;
 use vmheap_trace::{Outcome, Replay, Trace};
 
-use crate::{Failure, json, summary};
+use crate::answer::Answer;
+use crate::files::{self, Input};
+use crate::findings::{Exceeded, Findings, Retry, Simulator};
+use crate::words::{millis, parse_millis, parse_size, size};
+use crate::{Failure, json, report, summary};
 
 /// How many rows pass between looks at the progress bar.
 const ROWS_PER_TICK: usize = 1024;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
-    /// A trace file
-    trace: PathBuf,
+    #[command(flatten)]
+    input: Input,
     /// What the heap runs on
     #[arg(long, value_enum, default_value_t = Backend::Host)]
     backend: Backend,
@@ -34,6 +38,15 @@ pub(crate) struct Arguments {
     /// Also time each operation on the warm heap
     #[arg(long)]
     time: bool,
+    /// Also write a page that shows the memory over time, each compaction, and any out-of-memory
+    #[arg(long, value_name = "OUT.html", value_hint = ValueHint::FilePath)]
+    report: Option<PathBuf>,
+    /// Fail if peak reserved memory exceeds this
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_reserved: Option<u64>,
+    /// Fail if modelled driver time exceeds this
+    #[arg(long, value_name = "MS", value_parser = parse_millis)]
+    max_driver_ms: Option<f64>,
     /// Print one JSON object instead of a summary
     #[arg(long)]
     json: bool,
@@ -49,28 +62,18 @@ pub(crate) enum Backend {
     Cuda,
 }
 
-/// All that a run found. The outer `Option`s say whether it was asked.
-pub(crate) struct Findings {
-    pub(crate) outcome: Outcome,
-    pub(crate) min_capacity: Option<Option<u64>>,
-    pub(crate) ns_per_op: Option<Option<f64>>,
-}
-
-/// A bare `80G` could mean either kind of gigabyte, so a unit is spelled out or absent.
-fn parse_size(text: &str) -> Result<u64, String> {
-    let is_spelled_out =
-        text.trim().ends_with(|last: char| last.is_ascii_digit() || last.eq_ignore_ascii_case(&'b'));
-    let size = text.trim().parse::<ByteSize>().ok().filter(|_| is_spelled_out);
-    size.map(|size| size.0)
-        .ok_or_else(|| "a size is a number with B, KiB..TiB or kB..TB, such as 79.5GiB".into())
-}
-
 pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
     let mut config = Config::from_env()?;
     config.capacity = arguments.capacity;
-    let path = arguments.trace.display().to_string();
-    let trace = Trace::open(&arguments.trace).map_err(|error| Failure::Trace { path, error })?;
-    trace.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    if let Some(path) = &arguments.report {
+        if path == Path::new("-") {
+            return Err(Failure::Usage(
+                "--report needs a file, since the result goes to standard output".into(),
+            ));
+        }
+        arguments.input.check_output(path)?;
+    }
+    let trace = arguments.input.read()?;
 
     let on_backend = match arguments.backend {
         Backend::Host => Replay::host,
@@ -78,21 +81,86 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
         Backend::Cuda => Replay::cuda,
     };
     let replay = on_backend(config.clone()).movable(arguments.movable);
-    let findings = Findings {
-        outcome: run_with_progress(&replay, &trace)?,
-        min_capacity: arguments.min_capacity.then(|| replay.min_capacity(&trace)).transpose()?,
-        ns_per_op: arguments.time.then(|| replay.time(&trace)).transpose()?,
-    };
+    let outcome = run_with_progress(&replay, &trace)?;
+    let simulator = Simulator { config, movable: arguments.movable, is_patient: arguments.min_capacity };
+    // Only the replay that was asked for logs its compactions.
+    let findings = tracing::subscriber::with_default(NoSubscriber::new(), || {
+        let findings = investigate(arguments, &trace, &replay, &simulator, outcome)?;
+        present(arguments, &trace, &simulator, &findings).map(|()| findings)
+    })?;
 
-    let text = if arguments.json {
-        format!("{:#}\n", json::of(&findings))
-    } else {
-        let baseline =
-            Replay::sim(config.growth_only().with_capacity(findings.outcome.capacity_bytes)).run(&trace)?;
-        summary::of(&findings, &baseline, arguments.backend)
-    };
-    std::io::stdout().write_all(text.as_bytes())?;
-    Ok(ExitCode::from(u8::from(findings.outcome.oom.is_some())))
+    findings.exceeded.iter().for_each(|exceeded| eprintln!("vmheap: {}", exceeded.message));
+    Ok(ExitCode::from(match findings.outcome.oom {
+        Some(_) => 1,
+        None if findings.exceeded.is_empty() => 0,
+        None => 4,
+    }))
+}
+
+fn investigate(
+    arguments: &Arguments,
+    trace: &Trace,
+    replay: &Replay,
+    simulator: &Simulator,
+    outcome: Outcome,
+) -> Result<Findings, Failure> {
+    // Someone who brings a snapshot, or whose trace does not fit, wants to know what would.
+    let is_for_people = !arguments.json || arguments.report.is_some();
+    let has_history = trace.recording().is_some_and(|recording| recording.has_history);
+    let wants_device = arguments.min_capacity || is_for_people && (has_history || outcome.oom.is_some());
+    Ok(Findings {
+        retry: Retry::of(trace, simulator, outcome.capacity_bytes)?,
+        min_capacity: if wants_device { simulator.smallest_device(trace)? } else { None },
+        ns_per_op: arguments.time.then(|| replay.time(trace)).transpose()?,
+        exceeded: exceeded(arguments, &outcome),
+        outcome,
+    })
+}
+
+fn exceeded(arguments: &Arguments, outcome: &Outcome) -> Vec<Exceeded> {
+    let (reserved, time) = (outcome.peak_reserved_bytes, outcome.work.modelled_ms);
+    let memory = arguments.max_reserved.filter(|&most| reserved > most).map(|most| Exceeded {
+        option: "max_reserved",
+        message: format!(
+            "peak reserved is {}, which is {} over --max-reserved",
+            size(reserved),
+            size(reserved - most)
+        ),
+    });
+    let driver = arguments.max_driver_ms.filter(|&most| time > most).map(|most| Exceeded {
+        option: "max_driver_ms",
+        message: format!(
+            "modelled driver time is {}, which is {} over --max-driver-ms",
+            millis(time),
+            millis(time - most)
+        ),
+    });
+    memory.into_iter().chain(driver).collect()
+}
+
+fn present(
+    arguments: &Arguments,
+    trace: &Trace,
+    simulator: &Simulator,
+    findings: &Findings,
+) -> Result<(), Failure> {
+    if arguments.json {
+        files::print(&format!("{:#}", json::of(trace, findings)))?;
+        if arguments.report.is_none() {
+            return Ok(());
+        }
+    }
+    let baseline = simulator.growth_alone(findings.outcome.capacity_bytes).run(trace)?;
+    let answer = Answer::new(trace, findings, &baseline);
+    if !arguments.json {
+        files::print(&summary::of(trace, findings, &answer, arguments.backend))?;
+    }
+    if let Some(path) = &arguments.report {
+        let page = report::page(&arguments.input.name(), trace, simulator, findings, &answer)?;
+        files::write(path, |out| out.write_all(page.as_bytes()))?;
+        eprintln!("The report is in {}", path.display());
+    }
+    Ok(())
 }
 
 /// The bar draws only on a terminal.

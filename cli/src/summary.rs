@@ -1,61 +1,33 @@
 //! What `replay` prints for people.
 
-use bytesize::ByteSize;
-use vmheap_trace::Outcome;
+use vmheap_trace::Trace;
 
-use crate::replay::{Backend, Findings};
+use crate::answer::Answer;
+use crate::findings::Findings;
+use crate::replay::Backend;
+use crate::words::{columns, place};
 
-fn size(bytes: u64) -> String {
-    format!("{:.2}", ByteSize(bytes))
-}
-
-pub(crate) fn of(findings: &Findings, baseline: &Outcome, backend: Backend) -> String {
+pub(crate) fn of(trace: &Trace, findings: &Findings, answer: &Answer, backend: Backend) -> String {
     let outcome = &findings.outcome;
-    let row = |label: &str, cell: &dyn Fn(&Outcome) -> String| {
-        format!("{label:<24}{:>20}{:>20}", cell(outcome), cell(baseline))
-    };
-    let mut lines = vec![
-        format!(
-            "{:<24}{:>20}{:>20}",
-            format!("capacity {}", size(outcome.capacity_bytes)),
-            "vmheap",
-            "growth alone"
-        ),
-        row("result", &|it| {
-            it.oom.as_ref().map_or("completed".into(), |oom| format!("fails at line {}", oom.line))
-        }),
-        row("peak requested", &|it| size(it.peak_requested_bytes)),
-        row("peak reserved", &|it| size(it.peak_reserved_bytes)),
-        row("utilisation", &|it| {
-            it.utilisation().map_or("-".into(), |share| format!("{:.1}%", share * 100.0))
-        }),
-        row("remapped", &|it| size(it.work.remapped_bytes)),
-        row("copied", &|it| size(it.work.copied_bytes)),
-        row("host / stream waits", &|it| format!("{} / {}", it.work.host_waits, it.work.stream_waits)),
-        row("driver time (modelled)", &|it| format!("{:.0} ms", it.work.modelled_ms)),
-        String::new(),
-        match backend {
-            Backend::Sim => "Simulated: no contents were verified.".into(),
-            Backend::Host => {
-                format!("Contents of {} blocks verified on host memory.", outcome.verified_blocks)
-            }
-            Backend::Cuda => format!("Contents of {} blocks verified on the GPU.", outcome.verified_blocks),
-        },
-        format!(
-            "The predictor judged {} batches; {} needed compaction.",
-            outcome.batches.len(),
-            outcome.compacted_batches().count()
-        ),
+    let mut checks = vec![match backend {
+        Backend::Sim => "Simulated: no contents were verified.".to_owned(),
+        Backend::Host => format!("Contents of {} blocks verified on host memory.", outcome.verified_blocks),
+        Backend::Cuda => format!("Contents of {} blocks verified on the GPU.", outcome.verified_blocks),
+    }];
+    if !outcome.batches.is_empty() {
+        let (judged, compacted) = (outcome.batches.len(), outcome.compacted_batches().count());
+        checks.push(format!("The predictor judged {judged} batches; {compacted} needed compaction."));
+    }
+    let timing = findings.ns_per_op.flatten();
+    checks.extend(timing.map(|ns| format!("{ns:.0} ns of host CPU time per operation on the warm heap.")));
+
+    let paragraphs = [
+        Some(answer.verdict.clone()),
+        Some(columns(&answer.comparison, |column| column == 0).join("\n")),
+        (!answer.explanation.is_empty()).then(|| answer.explanation.join("\n")),
+        answer.caveat.clone(),
+        outcome.oom.as_ref().map(|oom| format!("At {}, {}", place(trace, oom.line), oom.cause)),
+        Some(checks.join("\n")),
     ];
-    lines.extend(
-        findings.min_capacity.map(|bytes| format!("Smallest device: {}.", bytes.map_or("none".into(), size))),
-    );
-    lines.extend(
-        findings
-            .ns_per_op
-            .flatten()
-            .map(|ns| format!("{ns:.0} ns of host CPU time per operation on the warm heap.")),
-    );
-    lines.extend(outcome.oom.iter().map(|oom| format!("\nLine {}: {}", oom.line, oom.cause)));
-    lines.join("\n") + "\n"
+    paragraphs.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }

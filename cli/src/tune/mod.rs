@@ -1,0 +1,175 @@
+//! `vmheap tune`. All that it prints but the `export` lines is comment, so a shell can `eval` it.
+
+mod search;
+
+use std::process::ExitCode;
+
+use clap::Args;
+use serde_json::{Map, Value, json};
+use vmheap::Config;
+use vmheap_trace::Trace;
+
+use self::search::{KNOBS, Search, Trial};
+use crate::files::{self, Input};
+use crate::words::{self, millis, place, size};
+use crate::{Failure, json};
+
+/// Without a budget for driver time, memory within this factor of the least is as good as the least.
+const NEAR_ENOUGH: f64 = 1.005;
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    input: Input,
+    /// The device's size, in B, KiB..TiB or kB..TB
+    #[arg(long, value_name = "SIZE", value_parser = words::parse_size)]
+    capacity: u64,
+    /// Choose the least memory that this much modelled driver time can buy
+    #[arg(long, value_name = "MS", value_parser = words::parse_millis)]
+    max_driver_ms: Option<f64>,
+    /// Make every block movable, so that compaction may copy it
+    #[arg(long)]
+    movable: bool,
+    /// Print one JSON object instead of shell lines
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+    let config = Config::from_env()?.with_capacity(arguments.capacity);
+    let mut trace = arguments.input.read()?;
+    let mut notes = Vec::new();
+    match trace.with_failed_request() {
+        Some(retried) if retried.peak_requested_bytes() <= arguments.capacity => {
+            notes.push("The request that failed in the recording is included.".to_owned());
+            trace = retried;
+        }
+        Some(_) => notes
+            .push("The request that failed in the recording is left out: no flags could make it fit.".into()),
+        None => {}
+    }
+    if trace.peak_requested_bytes() > arguments.capacity {
+        let (peak, capacity) = (trace.peak_requested_bytes(), arguments.capacity);
+        eprintln!(
+            "vmheap: no flags can help: the tensors alone peak at {}, {} over the capacity",
+            size(peak),
+            size(peak - capacity)
+        );
+        if arguments.json {
+            files::print(&format!("{:#}", json!({ "current": null, "front": [], "chosen": null })))?;
+        }
+        return Ok(ExitCode::FAILURE);
+    }
+
+    let search = Search::run(&trace, config, arguments.movable)?;
+    let front = search.front();
+    let chosen = choose(&front, arguments.max_driver_ms);
+    files::print(&if arguments.json {
+        let front: Vec<_> = front.iter().map(|trial| trial_json(trial)).collect();
+        format!(
+            "{:#}",
+            json!({ "current": trial_json(&search.trials[0]), "front": front, "chosen": chosen.map(trial_json) })
+        )
+    } else {
+        let opening = verdict(&trace, &search, chosen, arguments);
+        let comments = [opening].into_iter().chain(notes).chain(trade(&trace, &search, chosen));
+        let comments = comments.map(|line| format!("# {line}").trim_end().to_owned());
+        comments
+            .chain(chosen.into_iter().flat_map(|trial| exports(&search, trial)))
+            .collect::<Vec<_>>()
+            .join("\n")
+    })?;
+    Ok(ExitCode::from(u8::from(chosen.is_none())))
+}
+
+fn choose<'a>(front: &[&'a Trial], max_driver_ms: Option<f64>) -> Option<&'a Trial> {
+    let least = front.first()?.reserved as f64;
+    let mut trials = front.iter().copied();
+    match max_driver_ms {
+        Some(budget) => trials.find(|trial| trial.work.modelled_ms <= budget),
+        None => trials.rfind(|trial| trial.reserved as f64 <= least * NEAR_ENOUGH),
+    }
+}
+
+fn verdict(trace: &Trace, search: &Search, chosen: Option<&Trial>, arguments: &Arguments) -> String {
+    let describe = |trial: &Trial| match trial.oom_line {
+        Some(line) => format!("out of memory at {}", place(trace, line)),
+        None => format!("{} for {} of driver time", size(trial.reserved), millis(trial.work.modelled_ms)),
+    };
+    let (current, tried, capacity) = (&search.trials[0], search.trials.len(), size(arguments.capacity));
+    match (chosen, search.front().last()) {
+        (Some(best), _) if best.config == current.config => {
+            format!("The current flags are the best of {tried} settings on {capacity}: {}.", describe(best))
+        }
+        (Some(best), _) => {
+            format!("On {capacity}, the flags below give {} (now: {}).", describe(best), describe(current))
+        }
+        (None, Some(quickest)) => {
+            format!("Nothing fits within --max-driver-ms; the quickest is {}.", describe(quickest))
+        }
+        (None, None) => format!(
+            "None of {tried} settings fits {capacity}; `vmheap replay --min-capacity` finds a size that does."
+        ),
+    }
+}
+
+/// The front as a table, with a column for each flag that changes this trace's result.
+fn trade(trace: &Trace, search: &Search, chosen: Option<&Trial>) -> Vec<String> {
+    let (matter, idle): (Vec<_>, Vec<_>) = (0..KNOBS.len()).partition(|&knob| search.matters(knob));
+    let (current, mut shown) = (&search.trials[0], search.front());
+    if current.oom_line.is_none() && shown.iter().all(|trial| trial.config != current.config) {
+        shown.insert(shown.partition_point(|trial| trial.reserved <= current.reserved), current);
+    }
+    if shown.is_empty() {
+        return Vec::new();
+    }
+    let headings = ["", "reserved", "utilisation", "driver time", "waits"];
+    let mut rows = vec![
+        headings.into_iter().chain(matter.iter().map(|&at| KNOBS[at].heading)).map(String::from).collect(),
+    ];
+    rows.extend(shown.into_iter().map(|trial| {
+        let mark = match chosen {
+            Some(chosen) if chosen.config == trial.config => "chosen",
+            _ if trial.config == current.config => "current",
+            _ => "",
+        };
+        let (values, work) = (trial.values(), trial.work);
+        let figures = [
+            mark.to_owned(),
+            size(trial.reserved),
+            words::utilisation(trace.peak_requested_bytes(), trial.reserved),
+            millis(work.modelled_ms),
+            (work.host_waits + work.stream_waits).to_string(),
+        ];
+        figures.into_iter().chain(matter.iter().map(|&at| values[at].clone())).collect::<Vec<_>>()
+    }));
+    let mut lines = vec![String::new()];
+    lines.extend(words::columns(&rows, |column| column == 0));
+    lines.extend([
+        String::new(),
+        format!("{} settings were replayed; driver time is modelled.", search.trials.len()),
+    ]);
+    if !idle.is_empty() {
+        let flags: Vec<_> = idle.iter().map(|&at| KNOBS[at].flag).collect();
+        lines.push(format!("These made no difference: {}.", flags.join(", ")));
+    }
+    lines
+}
+
+/// Every flag that matters, changed or not, so that the lines give the same result in any shell.
+fn exports(search: &Search, chosen: &Trial) -> Vec<String> {
+    let (values, current) = (chosen.values(), search.trials[0].values());
+    let wanted = (0..KNOBS.len()).filter(|&at| search.matters(at) || values[at] != current[at]);
+    wanted.map(|at| format!("export {}={}", KNOBS[at].flag, values[at])).collect()
+}
+
+fn trial_json(trial: &Trial) -> Value {
+    let searched =
+        trial.config.settings().into_iter().filter(|it| KNOBS.iter().any(|knob| knob.flag == it.name));
+    json!({
+        "flags": Map::from_iter(searched.map(|it| (it.name.to_owned(), json::setting(it.value)))),
+        "oom": trial.oom_line.is_some(),
+        "peak_reserved_bytes": trial.reserved,
+        "work": json::work(&trial.work),
+    })
+}
