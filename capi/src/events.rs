@@ -1,0 +1,91 @@
+//! Listening to a heap's memory come and go.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use vmheap::{Event, EventKind};
+
+use self::vmheap_event_kind::*;
+use crate::heap::{heap_of, vmheap_heap};
+use crate::registry;
+use crate::status::{Failure, answer, run, vmheap_status};
+
+/// Keeps a function listening.
+pub struct vmheap_listener;
+
+/// What happened.
+#[repr(C)]
+pub enum vmheap_event_kind {
+    /// A block was allocated.
+    VMHEAP_EVENT_ALLOCATE,
+    /// A block was freed.
+    VMHEAP_EVENT_FREE,
+    /// A freed block's memory can be used again: at once, or when its streams and graphs are done.
+    VMHEAP_EVENT_REUSABLE,
+    /// A chunk of physical memory was taken from the driver.
+    VMHEAP_EVENT_RESERVE,
+    /// A chunk was given back.
+    VMHEAP_EVENT_RELEASE,
+    /// A chunk was mapped at an address. For a time it may have several.
+    VMHEAP_EVENT_MAP,
+    /// A chunk was unmapped from an address.
+    VMHEAP_EVENT_UNMAP,
+}
+
+/// Something that happened in a heap.
+#[repr(C)]
+pub struct vmheap_event {
+    /// What.
+    pub kind: vmheap_event_kind,
+    /// Where, or 0.
+    pub address: u64,
+    /// The rounded size.
+    pub size: u64,
+    /// For an allocation or a free, the size before rounding.
+    pub requested: u64,
+    /// The `vmheap_stream_id` of the stream concerned, or 0.
+    pub stream: u64,
+    /// The `vmheap_pool_id` of the pool concerned.
+    pub pool: u64,
+}
+
+fn translate(event: &Event) -> Option<vmheap_event> {
+    let (kind, requested) = match event.kind {
+        EventKind::Allocate { requested, .. } => (VMHEAP_EVENT_ALLOCATE, requested),
+        EventKind::Free { requested, .. } => (VMHEAP_EVENT_FREE, requested),
+        EventKind::Reusable => (VMHEAP_EVENT_REUSABLE, 0),
+        EventKind::Reserve => (VMHEAP_EVENT_RESERVE, 0),
+        EventKind::Release => (VMHEAP_EVENT_RELEASE, 0),
+        EventKind::Map => (VMHEAP_EVENT_MAP, 0),
+        EventKind::Unmap => (VMHEAP_EVENT_UNMAP, 0),
+        _ => return None,
+    };
+    let (size, stream) = (event.size.unsigned_abs(), event.stream.unwrap_or(0));
+    Some(vmheap_event { kind, address: event.address, size, requested, stream, pool: event.pool })
+}
+
+/// Calls `hear` with each later event, in order and one at a time, on whichever thread finds events waiting.
+/// It may call the library. Allocation is slower while anything listens.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_listen(
+    heap: *mut vmheap_heap,
+    hear: Option<extern "C" fn(event: &vmheap_event, context: *mut c_void)>,
+    context: *mut c_void,
+    listener: Option<&mut MaybeUninit<*mut vmheap_listener>>,
+) -> vmheap_status {
+    answer(listener, || {
+        let hear = hear.ok_or_else(|| Failure::null("function to call"))?;
+        let context = context.expose_provenance();
+        Ok(registry::add(heap_of(heap)?.listen(move |event| {
+            if let Some(event) = translate(event) {
+                hear(&event, std::ptr::with_exposed_provenance_mut(context));
+            }
+        })?))
+    })
+}
+
+/// Ends the listening. Another thread that is in a call to the heap may still deliver earlier events.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_listener_destroy(listener: *mut vmheap_listener) -> vmheap_status {
+    run(|| registry::take(listener).map(drop))
+}

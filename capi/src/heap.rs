@@ -1,0 +1,143 @@
+//! Heaps, and what concerns no particular stream.
+
+use std::mem::MaybeUninit;
+use std::sync::{Arc, Once};
+
+use foldhash::HashMap;
+use vmheap::{Block, Config, Error, Heap, On, Stream};
+use vmheap_trace::Recorder;
+
+use crate::registry;
+use crate::status::{Failure, Result, answer, run, vmheap_status};
+use crate::stream::vmheap_stream;
+
+/// The memory of one device.
+pub struct vmheap_heap;
+
+pub(crate) struct HeapEntry {
+    pub(crate) heap: Heap,
+    /// The blocks that C knows by their addresses.
+    pub(crate) pointers: HashMap<u64, Arc<Block>>,
+    /// The one that `FLAGS_vmm_record_dir` asks for.
+    _recorder: Option<Recorder>,
+}
+
+/// A GPU.
+pub const VMHEAP_BACKEND_CUDA: u32 = 0;
+/// Real host memory, with modelled streams.
+pub const VMHEAP_BACKEND_HOST: u32 = 1;
+/// No memory behind the addresses. It decides as the host backend does.
+pub const VMHEAP_BACKEND_SIM: u32 = 2;
+
+/// What to make a heap on. All zeros is GPU 0, with its legacy stream as the default.
+#[repr(C)]
+pub struct vmheap_options {
+    /// One of `VMHEAP_BACKEND_*`.
+    pub backend: u32,
+    /// The GPU's number, unless `default_stream` says it.
+    pub device: u32,
+    /// On a GPU, the heap's default stream. Null is the legacy stream.
+    pub default_stream: *const vmheap_stream,
+    /// Bytes that the heap may reserve. 0 is the whole GPU, or 80 GiB on the other backends.
+    pub capacity: u64,
+    /// The program may use a block on the default stream without saying so, as PyTorch's FSDP2 does.
+    pub undeclared_uses: bool,
+}
+
+pub(crate) fn heap_of(heap: *const vmheap_heap) -> Result<Heap> {
+    Ok(registry::lock().find(heap)?.heap.clone())
+}
+
+/// Calls the heap on `stream`, or on its default stream if that is null.
+#[inline]
+pub(crate) fn on<T>(
+    heap: *const vmheap_heap,
+    stream: *const vmheap_stream,
+    call: impl FnOnce(On) -> vmheap::Result<T>,
+) -> Result<T> {
+    let (heap, stream) = {
+        let mut registry = registry::lock();
+        let stream = if stream.is_null() { None } else { Some(registry.find(stream)?.clone()) };
+        (registry.find(heap)?.heap.clone(), stream)
+    };
+    Ok(call(heap.on(stream.as_ref().unwrap_or(heap.default_stream())))?)
+}
+
+/// A misspelt flag is only a warning, which would otherwise go nowhere.
+fn print_warnings() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let printer = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time();
+        let _ = printer.with_max_level(tracing::Level::WARN).try_init();
+    });
+}
+
+fn create(options: &vmheap_options) -> Result<Heap> {
+    print_warnings();
+    let mut config = Config::from_env().map_err(Error::from)?;
+    config.capacity = Some(options.capacity).filter(|&bytes| bytes > 0);
+    config.undeclared_uses = options.undeclared_uses;
+    Ok(match (options.backend, options.default_stream.is_null()) {
+        (VMHEAP_BACKEND_CUDA, true) => Heap::cuda(Stream::cuda_legacy(options.device)?, config),
+        (VMHEAP_BACKEND_CUDA, false) => Heap::cuda(registry::get(options.default_stream)?, config),
+        (VMHEAP_BACKEND_HOST, true) => Heap::host(config),
+        (VMHEAP_BACKEND_SIM, true) => Heap::sim(config),
+        (VMHEAP_BACKEND_HOST | VMHEAP_BACKEND_SIM, false) => Err(Error::ForeignStream),
+        (other, _) => Err(Error::InvalidArgument(format!("{other} is none of VMHEAP_BACKEND_*"))),
+    }?)
+}
+
+/// Makes a heap, tuned by the `FLAGS_*` variables.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_heap_create(
+    options: Option<&vmheap_options>,
+    heap: Option<&mut MaybeUninit<*mut vmheap_heap>>,
+) -> vmheap_status {
+    answer(heap, || {
+        let heap = create(options.ok_or_else(|| Failure::null("pointer to the options"))?)?;
+        let recorder = Recorder::if_configured(&heap)?;
+        Ok(registry::add(HeapEntry { heap, pointers: HashMap::default(), _recorder: recorder }))
+    })
+}
+
+/// Frees every pointer of the heap. Its memory goes back once its blocks, pools and graphs are gone too.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_heap_destroy(heap: *mut vmheap_heap) -> vmheap_status {
+    run(|| registry::take(heap).map(drop))
+}
+
+/// Waits for the wholly free chunks and gives them back to the driver. `released` is in bytes.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_trim(
+    heap: *mut vmheap_heap,
+    released: Option<&mut MaybeUninit<u64>>,
+) -> vmheap_status {
+    answer(released, || Ok(heap_of(heap)?.trim()?))
+}
+
+/// Caps the capacity at a fraction of the device, from 0 to 1.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_set_memory_fraction(heap: *mut vmheap_heap, fraction: f64) -> vmheap_status {
+    run(|| Ok(heap_of(heap)?.set_memory_fraction(fraction)?))
+}
+
+/// The most bytes that the heap may reserve.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_capacity(
+    heap: *mut vmheap_heap,
+    bytes: Option<&mut MaybeUninit<u64>>,
+) -> vmheap_status {
+    answer(bytes, || Ok(heap_of(heap)?.capacity()))
+}
+
+/// Lets GPU number `peer` read and write all the heap's memory. The runtime's peer access does not cover it.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_allow_peer(heap: *mut vmheap_heap, peer: u32) -> vmheap_status {
+    run(|| Ok(heap_of(heap)?.allow_peer(peer)?))
+}
+
+/// Recounts the heap's books.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_validate(heap: *mut vmheap_heap) -> vmheap_status {
+    run(|| Ok(heap_of(heap)?.validate()?))
+}

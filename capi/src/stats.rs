@@ -1,0 +1,116 @@
+//! Statistics.
+
+use std::mem::MaybeUninit;
+
+use vmheap::{Usage, Work};
+
+use crate::heap::{heap_of, vmheap_heap};
+use crate::status::{answer, run, vmheap_status};
+
+/// A number of bytes.
+#[repr(C)]
+pub struct vmheap_usage {
+    /// Now.
+    pub current: u64,
+    /// The most since the last reset.
+    pub peak: u64,
+}
+
+/// A heap's memory.
+#[repr(C)]
+pub struct vmheap_stats {
+    /// What live blocks asked for.
+    pub requested: vmheap_usage,
+    /// What they got, after rounding.
+    pub allocated: vmheap_usage,
+    /// Allocated, plus freed blocks that await a stream or a graph.
+    pub active: vmheap_usage,
+    /// Physical memory held.
+    pub reserved: vmheap_usage,
+    /// Non-empty blocks ever allocated.
+    pub allocations: u64,
+    /// Those freed.
+    pub frees: u64,
+    /// Requests that ran out of memory.
+    pub failures: u64,
+}
+
+/// Driver work.
+#[repr(C)]
+pub struct vmheap_work {
+    /// Chunks created.
+    pub created: u64,
+    /// Chunks mapped.
+    pub mapped: u64,
+    /// Chunks unmapped.
+    pub unmapped: u64,
+    /// Chunks released.
+    pub released: u64,
+    /// Bytes mapped beyond the growth of peak reserved.
+    pub remapped_bytes: u64,
+    /// Times that the heap made the host wait for the device.
+    pub host_waits: u64,
+    /// Times that it made a stream wait for another.
+    pub stream_waits: u64,
+    /// Events that it recorded.
+    pub events_recorded: u64,
+    /// The time that all this takes by the cost model. Not measured.
+    pub modelled_ms: f64,
+}
+
+impl From<Usage> for vmheap_usage {
+    fn from(usage: Usage) -> Self {
+        Self { current: usage.current, peak: usage.peak }
+    }
+}
+
+impl From<Work> for vmheap_work {
+    fn from(work: Work) -> Self {
+        Self {
+            created: work.created,
+            mapped: work.mapped,
+            unmapped: work.unmapped,
+            released: work.released,
+            remapped_bytes: work.remapped_bytes,
+            host_waits: work.host_waits,
+            stream_waits: work.stream_waits,
+            events_recorded: work.events_recorded,
+            modelled_ms: work.modelled_ms,
+        }
+    }
+}
+
+/// Reads the statistics, without waiting for the heap's lock.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_get_stats(
+    heap: *mut vmheap_heap,
+    stats: Option<&mut MaybeUninit<vmheap_stats>>,
+) -> vmheap_status {
+    answer(stats, || {
+        let stats = heap_of(heap)?.stats();
+        Ok(vmheap_stats {
+            requested: stats.requested.into(),
+            allocated: stats.allocated.into(),
+            active: stats.active.into(),
+            reserved: stats.reserved.into(),
+            allocations: stats.allocations,
+            frees: stats.frees,
+            failures: stats.failures,
+        })
+    })
+}
+
+/// The driver work done so far.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_get_work(
+    heap: *mut vmheap_heap,
+    work: Option<&mut MaybeUninit<vmheap_work>>,
+) -> vmheap_status {
+    answer(work, || Ok(heap_of(heap)?.work().into()))
+}
+
+/// Sets each peak to its current value.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_reset_peaks(heap: *mut vmheap_heap) -> vmheap_status {
+    run(|| heap_of(heap).map(|heap| heap.reset_peaks()))
+}

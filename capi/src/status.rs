@@ -1,0 +1,145 @@
+//! What crosses the boundary: statuses, messages, results and arrays.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use vmheap::Error;
+
+use self::vmheap_status::*;
+
+/// How a call ended.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum vmheap_status {
+    /// It succeeded.
+    VMHEAP_OK = 0,
+    /// No route makes room for the request. The message says what would help.
+    VMHEAP_OUT_OF_MEMORY = 1,
+    /// An argument is out of range, or belongs to another heap or device.
+    VMHEAP_INVALID_ARGUMENT = 2,
+    /// A pointer or handle is null.
+    VMHEAP_NULL_POINTER = 3,
+    /// A pointer or handle is not a live one: it never came from here, or it was freed already.
+    VMHEAP_UNKNOWN_POINTER = 4,
+    /// A `FLAGS_*` variable or an option has a value that is not allowed.
+    VMHEAP_BAD_SETTING = 5,
+    /// There is no CUDA driver, or no GPU that vmheap can use.
+    VMHEAP_UNAVAILABLE = 6,
+    /// The driver failed a call. The heap is whole.
+    VMHEAP_DRIVER_ERROR = 7,
+    /// The CUDA context is lost, and the heap with it.
+    VMHEAP_CONTEXT_LOST = 8,
+    /// Not now: a capture is open, the pool is asleep, or this process is a forked child.
+    VMHEAP_WRONG_STATE = 9,
+    /// A trace could not be written.
+    VMHEAP_IO_ERROR = 10,
+    /// A bug in vmheap.
+    VMHEAP_INTERNAL_ERROR = 11,
+}
+
+#[derive(Debug)]
+pub(crate) struct Failure(Box<(vmheap_status, String)>);
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    #[cold]
+    pub(crate) fn new(status: vmheap_status, message: impl ToString) -> Self {
+        Self(Box::new((status, message.to_string())))
+    }
+
+    #[cold]
+    pub(crate) fn null(what: &str) -> Self {
+        Self::new(VMHEAP_NULL_POINTER, format!("the {what} is null"))
+    }
+
+    fn from_panic(payload: Box<dyn Any + Send>) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Self::new(VMHEAP_INTERNAL_ERROR, format!("a bug in vmheap: {text}"))
+    }
+
+    #[cold]
+    fn report(self) -> vmheap_status {
+        let (status, message) = *self.0;
+        let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
+        // A thread that is ending may have no place for it any more.
+        let _ = LAST_ERROR.try_with(|last| last.replace(message));
+        status
+    }
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::OutOfMemory(_) => VMHEAP_OUT_OF_MEMORY,
+            Error::Config(_) => VMHEAP_BAD_SETTING,
+            Error::Unavailable(_) => VMHEAP_UNAVAILABLE,
+            Error::Driver(_) => VMHEAP_DRIVER_ERROR,
+            Error::ContextLost(_) => VMHEAP_CONTEXT_LOST,
+            Error::CaptureOpen(_) | Error::PoolAsleep | Error::Forked => VMHEAP_WRONG_STATE,
+            Error::Corrupt(_) => VMHEAP_INTERNAL_ERROR,
+            _ => VMHEAP_INVALID_ARGUMENT,
+        };
+        Self::new(status, error)
+    }
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// The message of this thread's last failed call, or "". It is valid until the thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The library's version, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Runs the body of an export.
+#[inline]
+pub(crate) fn run(body: impl FnOnce() -> Result<()>) -> vmheap_status {
+    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Failure::from_panic(panic)));
+    result.map_or_else(Failure::report, |()| VMHEAP_OK)
+}
+
+/// Runs the body of an export that has a result, unless there is nowhere to put it.
+#[inline]
+pub(crate) fn answer<T>(out: Option<&mut MaybeUninit<T>>, body: impl FnOnce() -> Result<T>) -> vmheap_status {
+    run(|| {
+        let out = out.ok_or_else(|| Failure::null("pointer for the result"))?;
+        out.write(body()?);
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `sizes` is null, or points to `count` sizes that stay as they are for `'a`.
+pub(crate) unsafe fn size_list<'a>(sizes: *const u64, count: usize) -> Result<&'a [u64]> {
+    match (count, sizes.is_null()) {
+        (0, _) => Ok(&[]),
+        (_, true) => Err(Failure::null("array of sizes")),
+        // SAFETY: the caller vouches for it.
+        (_, false) => Ok(unsafe { std::slice::from_raw_parts(sizes, count) }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_status_and_a_message() {
+        assert_eq!(run(|| panic!("span {} is\0lost", 7)), VMHEAP_INTERNAL_ERROR);
+        LAST_ERROR.with_borrow(|last| assert_eq!(last.as_c_str(), c"a bug in vmheap: span 7 is lost"));
+    }
+}

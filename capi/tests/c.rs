@@ -1,0 +1,56 @@
+//! The header matches the source, and C programs compiled against it do what they should.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+
+fn compile(source: &str) -> PathBuf {
+    let test = env::current_exe().unwrap();
+    let libraries = test.parent().unwrap();
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(Path::new(source).file_stem().unwrap());
+    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    cc.current_dir(CRATE).args(["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread"]);
+    cc.args(["-Iinclude", source, "-o"]).arg(&program).arg("-L").arg(libraries).arg("-lvmheap_c");
+    assert!(cc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(libraries).status().unwrap().success());
+    program
+}
+
+fn output_of(program: &Path, arguments: &[&str]) -> String {
+    let mut command = Command::new(program);
+    command.args(arguments).env_clear().env("STRICT_CUDA_CHECK_LEAKS", "1");
+    let output = command.env("LD_LIBRARY_PATH", strict_gpu::library_dir()).output().unwrap();
+    assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn the_header_is_what_the_source_generates() {
+    let root = Path::new(CRATE);
+    let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
+    let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
+    let mut generated = Vec::new();
+    builder.generate().unwrap().write(&mut generated);
+    let header = root.join("include/vmheap.h");
+    if env::var_os("UPDATE_HEADER").is_some() {
+        fs::write(&header, &generated).unwrap();
+    }
+    assert!(fs::read(header).unwrap() == generated, "run UPDATE_HEADER=1 cargo test -p vmheap-capi");
+}
+
+#[test]
+fn the_example_joins_two_holes() {
+    let example = compile("examples/defragment.c");
+    for backend in ["host", "cuda"] {
+        let output = output_of(&example, &[backend]);
+        assert!(output.starts_with("largest free span: 128 MiB\n"), "{output}");
+        assert!(output.contains("allocated 256 MiB, reserved 256 MiB\nout of memory: "), "{output}");
+        assert_eq!(output.contains("its neighbour is still here"), backend == "host");
+    }
+}
+
+#[test]
+fn the_library_keeps_its_contract() {
+    output_of(&compile("tests/contract.c"), &[]);
+}
