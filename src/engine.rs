@@ -9,6 +9,7 @@ mod blocks;
 mod capture;
 mod checkpoint;
 mod compact;
+mod earmark;
 mod execute;
 mod explain;
 mod fences;
@@ -26,6 +27,7 @@ use vmheap_planner::{Cost, Policy, PoolId, Space};
 use self::address_range::AddressRange;
 use self::capture::Graphs;
 pub(crate) use self::checkpoint::SavedBlock;
+use self::earmark::Earmark;
 use self::explain::Refusal;
 pub(crate) use self::hot::{Asker, Grant};
 use self::outbox::Outbox;
@@ -82,6 +84,7 @@ struct Books {
     /// Sessions that rely on no capture beginning while they have let go of the lock.
     device_waits: u32,
     refusal: Option<Refusal>,
+    earmark: Option<Earmark>,
     /// Numbers for batches, pools, graphs and listeners.
     serial: u64,
     cost: Cost,
@@ -127,6 +130,7 @@ impl Engine {
             absent: 0,
             device_waits: 0,
             refusal: None,
+            earmark: None,
             serial: 0,
             cost: Cost::default(),
             events_recorded: 0,

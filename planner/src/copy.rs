@@ -6,6 +6,7 @@ mod evacuate;
 mod join;
 mod layout;
 mod slide;
+mod squeeze;
 
 use self::layout::{Draft, Layout};
 use crate::arena::Backing;
@@ -61,10 +62,11 @@ impl Space {
         (size <= layout.free + u64::from(supply.spare + supply.growth) * layout.chunk).then_some(())?;
         let in_place = [evacuate::clear_window(&layout), slide::draft(&layout)];
         let mut drafts: Vec<Draft> = in_place.into_iter().flatten().collect();
-        // The other two map at least the whole span, so a cheap draft saves working them out.
+        // The others map at least the whole span, so a cheap draft saves working them out.
         let least = layout.mapping_price(size.div_ceil(layout.chunk));
         if !drafts.iter().any(|draft| draft.in_place.is_some() && draft.micros <= least) {
-            drafts.extend(evacuate::empty_chunks(&layout).into_iter().chain(join::draft(&layout)));
+            let remapping = [evacuate::empty_chunks(&layout), squeeze::draft(&layout), join::draft(&layout)];
+            drafts.extend(remapping.into_iter().flatten());
         }
         drafts.sort_by(|a, b| a.micros.total_cmp(&b.micros));
         drafts.into_iter().find_map(|draft| {

@@ -49,7 +49,9 @@ impl Session<'_> {
     }
 
     fn place_all(&mut self, client: &mut Client, sizes: &[u64], grants: &mut [Grant]) -> Result<()> {
-        if room::take_all(&mut self.books.space, client, sizes, grants) {
+        if room::take_all(&mut self.books.space, client, sizes, grants)
+            || self.take_earmarked(client, sizes, grants)?
+        {
             return Ok(());
         }
         let oom = match self.recall_refusal(client, sizes) {

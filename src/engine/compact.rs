@@ -3,7 +3,8 @@
 use vmheap_planner::{Bytes, Cost, Plan, Route, Space, StreamId};
 
 use super::allocate::total_of;
-use super::room::{self, Client, Outcome, Poll, Rehearsal, Site};
+use super::earmark::{Prepared, prepare};
+use super::room::{Client, Outcome, Poll, Rehearsal, Site};
 use super::{Asker, Engine, Session};
 use crate::compaction::{Budget, Cause, Compaction};
 use crate::error::Result;
@@ -74,10 +75,19 @@ impl Engine {
                 budget.covers(&cost, &session.books.space.rules.prices)
             };
             session.budget = budget;
-            let fits = if is_affordable { room::prepare(session, &mut client, sizes) } else { Ok(false) };
+            let prepared =
+                if is_affordable { prepare(session, &mut client, sizes) } else { Ok(Prepared::NoRoom) };
             session.tidy(client.stream, client.pool);
-            let report = session.end_compaction(before, cause, total_of(sizes), matches!(fits, Ok(true)));
-            fits.map(|_| report)
+            let report = session.end_compaction(
+                before,
+                cause,
+                total_of(sizes),
+                prepared.as_ref().is_ok_and(Prepared::fits),
+            );
+            if let Prepared::Earmarked(earmark) = prepared? {
+                session.books.earmark = Some(earmark);
+            }
+            Ok(report)
         })
     }
 
@@ -130,7 +140,7 @@ impl Session<'_> {
         if ![StreamId::NOBODY, client.stream].contains(&self.books.streams.current()) {
             site.space.share();
         }
-        let fits = room::prepare(&mut site, &mut client, sizes)?;
+        let fits = prepare(&mut site, &mut client, sizes)?.fits();
         Ok((before.report(&site.space, &site.cost, cause, total_of(sizes), fits), site.cost))
     }
 

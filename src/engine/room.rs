@@ -3,7 +3,6 @@
 //! It runs on a [`Site`], which is either the heap or a rehearsal on a copy of its books, so that
 //! `plan` reports exactly what `compact_for` would do.
 
-use smallvec::{SmallVec, smallvec};
 use vmheap_planner::{
     ArenaId, BlockFlags, Bytes, Cost, Marks, Plan, PoolId, Request, Route, Space, Step, StreamId, round_size,
 };
@@ -158,7 +157,7 @@ pub(super) fn make_room(site: &mut impl Site, request: &mut Request) -> Result<O
     Ok(None)
 }
 
-fn room_for(
+pub(super) fn room_for(
     site: &mut impl Site,
     client: &mut Client,
     arena: ArenaId,
@@ -252,23 +251,4 @@ fn place_by_copying(
         give_back(site.space(), grants);
     }
     Ok(false)
-}
-
-/// Makes room for a batch without allocating it.
-pub(super) fn prepare(site: &mut impl Site, client: &mut Client, sizes: &[u64]) -> Result<bool> {
-    let mut grants: SmallVec<[Grant; 8]> = smallvec![Grant::default(); sizes.len()];
-    if site.space().fits(client.pool, client.stream, sizes) {
-        return Ok(true);
-    } else if !place_all(site, client, sizes, &mut grants)? {
-        return Ok(false);
-    }
-    give_back(site.space(), &mut grants);
-    // The room made for a later request can lure an earlier one. One span for them all cannot.
-    for arena in client.pool.arenas() {
-        if !site.space().fits_in(arena, client.stream, sizes) {
-            let share = site.space().share_of(arena, sizes).sum();
-            room_for(site, client, arena, share, false)?;
-        }
-    }
-    Ok(true)
 }

@@ -40,11 +40,8 @@ fn join<'a>(layout: &Layout, clusters: impl Iterator<Item = &'a Cluster>, site: 
         for (index, piece) in layout.around(cluster) {
             match piece.kind {
                 Kind::Movable => {
-                    packer.push(
-                        layout,
-                        piece.span,
-                        Extent::at(piece.extent.start - old + new, piece.extent.size()),
-                    );
+                    let shifted = Extent::at(piece.extent.start - old + new, piece.extent.size());
+                    draft.moves.extend(packer.push(layout, piece.span, shifted));
                 }
                 _ => draft.holes.push(index),
             }
@@ -56,7 +53,7 @@ fn join<'a>(layout: &Layout, clusters: impl Iterator<Item = &'a Cluster>, site: 
     let hole = Extent { start: packer.cursor, end: joined.extent(layout.chunk).end };
     let maps = maps_to_finish(layout, hole, Some(gap_after), layout.loose_chunks)?;
     draft.micros = packer.micros + layout.mapping_price(maps + u64::from(joined.count()));
-    Some(Draft { moves: packer.moves, in_place: (maps == 0).then_some(hole), ..draft })
+    Some(Draft { in_place: (maps == 0).then_some(hole), ..draft })
 }
 
 /// The longest range of slots that are unmapped or can be.

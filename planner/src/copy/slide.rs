@@ -9,27 +9,26 @@ pub(super) struct Packer {
     /// Where the next block goes.
     pub(super) cursor: Offset,
     most_copies: u64,
-    pub(super) moves: Vec<Move>,
     pub(super) micros: f64,
 }
 
 impl Packer {
     pub(super) fn new(layout: &Layout, start: Offset) -> Self {
         let most_copies = (layout.space.rules.capacity.max(layout.arena.held_bytes())).div_ceil(layout.chunk);
-        Self { cursor: start, most_copies, moves: Vec::new(), micros: 0.0 }
+        Self { cursor: start, most_copies, micros: 0.0 }
     }
 
     /// A block stays if it would take more copies than the device has chunks. The holes given up
     /// that way come to less than one chunk in all.
-    pub(super) fn push(&mut self, layout: &Layout, block: SpanId, from: Extent) {
+    pub(super) fn push(&mut self, layout: &Layout, block: SpanId, from: Extent) -> Option<Move> {
         if (from.start - self.cursor).saturating_mul(self.most_copies) < from.size() {
             self.cursor = from.end;
-            return;
+            return None;
         }
         let motion = Move::new(block, from, self.cursor);
         self.micros += layout.prices.copying(motion.copy_count(), from.size());
-        self.moves.push(motion);
         self.cursor += from.size();
+        Some(motion)
     }
 }
 
@@ -76,7 +75,7 @@ fn starts(layout: &Layout, wanted: Bytes, gain: impl Fn(Extent) -> Bytes) -> Vec
 /// Slides from one hole up to wherever stopping is cheapest.
 fn slide_from(layout: &Layout, start: usize) -> Option<Draft> {
     let mut packer = Packer::new(layout, layout.pieces[start].extent.start);
-    let (mut holes, mut loose) = (Vec::new(), layout.loose_chunks);
+    let (mut holes, mut moves, mut loose) = (Vec::new(), Vec::new(), layout.loose_chunks);
     // Time, holes taken, moves made, and the span if it is in place.
     let mut best: Option<(f64, usize, usize, Option<Extent>)> = None;
     for (index, piece) in layout.pieces.iter().enumerate().skip(start) {
@@ -85,7 +84,7 @@ fn slide_from(layout: &Layout, start: usize) -> Option<Draft> {
         }
         match piece.kind {
             Kind::Gap | Kind::Fixed => break,
-            Kind::Movable => packer.push(layout, piece.span, piece.extent),
+            Kind::Movable => moves.extend(packer.push(layout, piece.span, piece.extent)),
             Kind::Hole => {
                 holes.push(index);
                 loose -= layout.loose_in(piece.extent);
@@ -97,14 +96,14 @@ fn slide_from(layout: &Layout, start: usize) -> Option<Draft> {
         if let Some(maps) = maps_to_finish(layout, hole, gap, loose) {
             let micros = packer.micros + layout.mapping_price(maps);
             if best.is_none_or(|best| micros < best.0) {
-                best = Some((micros, holes.len(), packer.moves.len(), (maps == 0).then_some(hole)));
+                best = Some((micros, holes.len(), moves.len(), (maps == 0).then_some(hole)));
             }
         }
     }
     let (micros, hole_count, move_count, in_place) = best?;
     holes.truncate(hole_count);
-    packer.moves.truncate(move_count);
-    (move_count > 0).then_some(Draft { holes, moves: packer.moves, in_place, micros, ..Draft::default() })
+    moves.truncate(move_count);
+    (move_count > 0).then_some(Draft { holes, moves, in_place, micros, ..Draft::default() })
 }
 
 /// The mappings that turn `hole` into the span wanted, with `loose` chunks to be had elsewhere.

@@ -159,7 +159,11 @@ impl Shadow {
             let here = occupied.iter().filter(|range| overlap(range, &addresses(arena)));
             let unused = loose + used.len() as u64 * arena.chunk_size
                 - here.map(|range| range.end - range.start).sum::<u64>();
-            assert!(request + 2 * arena.chunk_size > unused, "copying could have made room: {oom}");
+            // Islands can be joined only by giving chunks a second address.
+            let islands =
+                arena.spans.split(|span| span.state == SpanState::Unmapped).filter(|it| !it.is_empty());
+            let spared = 2 + if self.setup.late_unmap { 0 } else { islands.count() as u64 };
+            assert!(request + spared * arena.chunk_size > unused, "copying could have made room: {oom}");
         }
     }
 }
