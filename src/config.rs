@@ -14,7 +14,7 @@ pub(crate) const GIB: u64 = 1 << 30;
 pub(crate) const MODELLED_CAPACITY: u64 = 80 * GIB;
 /// Several times this must still fit an address space.
 const GREATEST_CAPACITY: u64 = 1 << 44;
-const GREATEST_DEFAULT_CHUNK: u64 = 16 * MIB;
+const GREATEST_DEFAULT_CHUNK: u64 = 8 * MIB;
 
 /// How a heap behaves. Sizes are in bytes.
 ///

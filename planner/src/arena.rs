@@ -37,8 +37,9 @@ pub struct Arena {
     live: Bytes,
     awaiting: Bytes,
     movable_blocks: u64,
-    /// Several streams allocate, so a free must not make older neighbours look recently used.
-    pub(crate) shared: bool,
+    /// A free does not merge with a neighbour of another epoch if the older of the two is this large.
+    /// Merging would give both the later epoch, and so keep the older from other streams.
+    pub(crate) keep_apart_from: Bytes,
     /// Graphs and checkpoints that need every address to keep its memory.
     pub(crate) freezes: u32,
     /// Its chunks are in the books, but not on the device.
@@ -47,7 +48,7 @@ pub struct Arena {
 
 impl Arena {
     /// An arena with no addresses yet.
-    pub(crate) fn new(chunk: Bytes, shared: bool) -> Self {
+    pub(crate) fn new(chunk: Bytes, keeps_apart: bool) -> Self {
         Self {
             chunk,
             slot_count: 0,
@@ -60,7 +61,7 @@ impl Arena {
             live: 0,
             awaiting: 0,
             movable_blocks: 0,
-            shared,
+            keep_apart_from: if keeps_apart { chunk } else { Bytes::MAX },
             freezes: 0,
             asleep: false,
         }
@@ -255,9 +256,7 @@ impl Arena {
         let Some(bins) = self.free[mark.stream.index()].as_deref_mut() else { return };
         let Span { prev, next, size, .. } = self.spans[id];
         let freed = mark;
-        // Merging gives both parts the later epoch. An older part that could serve another stream
-        // stays apart instead; its own stream joins the two again on a miss.
-        let keep_from = if self.shared { self.chunk } else { Bytes::MAX };
+        let keep_from = self.keep_apart_from;
         let joins = |neighbour: Option<&Span>| match neighbour {
             Some(&Span { state: State::Free(theirs), size: their_size, .. })
                 if theirs.stream == freed.stream =>

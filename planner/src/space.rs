@@ -49,6 +49,7 @@ pub struct Space {
     reusable: Vec<Freed>,
     policy: Policy,
     shared: bool,
+    keeps_apart: bool,
     reserved: Bytes,
     /// Bytes in the blocks of the arenas that are awake.
     resident: Bytes,
@@ -69,6 +70,7 @@ impl Space {
             reusable: Vec::new(),
             policy,
             shared: false,
+            keeps_apart: false,
             reserved: 0,
             resident: 0,
             peak_resident: 0,
@@ -87,7 +89,19 @@ impl Space {
     /// Notes that a second stream allocates.
     pub fn share(&mut self) {
         self.shared = true;
-        self.arenas.iter_mut().for_each(|arena| arena.shared = true);
+        self.choose_merging();
+    }
+
+    /// While there is room, free spans that another stream could take stay apart from their
+    /// neighbours, or that stream would grow instead. On a full device it can wait for them, and
+    /// merged spans save remapping.
+    fn choose_merging(&mut self) {
+        let keeps_apart = self.shared && self.headroom() >= self.rules.large_chunk;
+        if std::mem::replace(&mut self.keeps_apart, keeps_apart) != keeps_apart {
+            for arena in &mut self.arenas {
+                arena.keep_apart_from = if keeps_apart { arena.chunk_size() } else { Bytes::MAX };
+            }
+        }
     }
 
     /// Whether several streams have allocated.
@@ -98,13 +112,13 @@ impl Space {
     /// Adds the arenas of one more pool.
     pub fn add_pool(&mut self) {
         self.arenas.extend(
-            [self.rules.small_chunk, self.rules.large_chunk].map(|chunk| Arena::new(chunk, self.shared)),
+            [self.rules.small_chunk, self.rules.large_chunk].map(|chunk| Arena::new(chunk, self.keeps_apart)),
         );
     }
 
     /// Empties an arena that has no block and no chunk on the device.
     pub fn reset_arena(&mut self, id: ArenaId) {
-        self.arenas[id.index()] = Arena::new(self.arena(id).chunk_size(), self.shared);
+        self.arenas[id.index()] = Arena::new(self.arena(id).chunk_size(), self.keeps_apart);
     }
 
     /// Gives an arena its addresses, once.
@@ -167,12 +181,13 @@ impl Space {
             }
             _ => {}
         }
+        self.choose_merging();
     }
 
     /// Recounts everything.
     pub fn validate(&self) -> Result<(), BrokenInvariant> {
         let ensure = BrokenInvariant::unless;
-        self.arenas.iter().try_for_each(Arena::validate)?;
+        self.arenas.iter().try_for_each(|arena| arena.validate(self.shared))?;
         let awake = || self.arenas.iter().filter(|arena| !arena.asleep);
         ensure(awake().map(Arena::held_bytes).sum::<Bytes>() == self.reserved, "reserved bytes add up")?;
         ensure(awake().map(Arena::live_bytes).sum::<Bytes>() == self.resident, "resident bytes add up")?;

@@ -16,12 +16,12 @@ impl BrokenInvariant {
 }
 
 impl Arena {
-    pub(crate) fn validate(&self) -> Result<(), BrokenInvariant> {
-        self.validate_spans()?;
+    pub(crate) fn validate(&self, shared: bool) -> Result<(), BrokenInvariant> {
+        self.validate_spans(shared)?;
         self.validate_chunks()
     }
 
-    fn validate_spans(&self) -> Result<(), BrokenInvariant> {
+    fn validate_spans(&self, shared: bool) -> Result<(), BrokenInvariant> {
         let ensure = BrokenInvariant::unless;
         let (mut end, mut prev, mut count) = (0, SpanId::NONE, 0);
         let (mut live, mut awaiting, mut movable, mut tied, mut indexed) = (0, 0, 0, 0, 0);
@@ -46,7 +46,7 @@ impl Arena {
                 }
                 State::Free(mark) => {
                     let touches = matches!(before, Some(State::Free(other)) if other.stream == mark.stream);
-                    ensure(self.shared || !touches, "a lone stream's free spans do not touch")?;
+                    ensure(shared || !touches, "a lone stream's free spans do not touch")?;
                     Some(self.free_spans(mark.stream))
                 }
                 State::Live { flags, .. } => {

@@ -37,10 +37,12 @@ impl Space {
             Step::Create => {
                 arena.chunks.create(stream);
                 self.reserved += chunk;
+                self.choose_merging();
             }
             Step::Release => {
                 arena.chunks.release();
                 self.reserved -= chunk;
+                self.choose_merging();
             }
             Step::Map { slot, twin } => arena.chunks.map(slot, twin, stream),
             Step::Unmap(slot) => arena.chunks.unmap(slot),
