@@ -32,6 +32,8 @@ compile_error!("vmheap runs on 64-bit Linux only");
 mod block;
 mod compaction;
 mod config;
+#[cfg(feature = "cuda")]
+pub mod cudarc;
 mod driver;
 mod engine;
 mod error;

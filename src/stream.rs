@@ -201,6 +201,25 @@ impl Stream {
     }
 }
 
+/// A stream that this does not keep alive.
+#[cfg(feature = "cuda")]
+pub(crate) struct WeakStream(std::sync::Weak<Inner>);
+
+#[cfg(feature = "cuda")]
+impl WeakStream {
+    pub(crate) fn new(stream: &Stream) -> Self {
+        Self(Arc::downgrade(&stream.0))
+    }
+
+    pub(crate) fn upgrade(&self) -> Option<Stream> {
+        self.0.upgrade().map(Stream)
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
+
 impl PartialEq for Stream {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
