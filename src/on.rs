@@ -9,7 +9,7 @@ use vmheap_planner::BlockFlags;
 use crate::block::{Block, Movable};
 use crate::compaction::{Budget, Compaction, Prediction};
 use crate::engine::{Asker, Engine, Grant};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sizes::Sizes;
 use crate::stream::Stream;
 
@@ -49,8 +49,19 @@ impl<'a> On<'a> {
     /// Allocates a block, making room for it if need be. Size 0 gives an empty block.
     #[inline]
     pub fn alloc(&self, size: u64) -> Result<Block> {
-        let grant = self.engine.alloc(self.asker, size)?;
+        let grant = match self.engine.take(self.asker, size) {
+            Some(grant) => grant,
+            None => self.alloc_by_any_route(size).map_err(|error| *error)?,
+        };
         Ok(Block::new(self.engine.clone(), grant, size))
+    }
+
+    /// The error is boxed so that the hot path's result stays in registers.
+    #[cold]
+    fn alloc_by_any_route(&self, size: u64) -> Result<Grant, Box<Error>> {
+        let mut grant = [Grant::default()];
+        self.engine.alloc_all(self.asker, &[size], false, &mut grant)?;
+        Ok(grant[0])
     }
 
     /// Allocates all the blocks in order, or none.
@@ -71,7 +82,7 @@ impl<'a> On<'a> {
     fn alloc_each<S: Sizes, T>(&self, batch: &S, wrap: impl Fn(Block) -> T) -> Result<S::Each<T>> {
         let sizes = batch.as_ref();
         let mut grants: SmallVec<[Grant; 8]> = smallvec![Grant::default(); sizes.len()];
-        self.engine.alloc_batch(self.asker, sizes, &mut grants)?;
+        self.engine.alloc_all(self.asker, sizes, true, &mut grants)?;
         Ok(batch.each(|nth| wrap(Block::new(self.engine.clone(), grants[nth], sizes[nth]))))
     }
 

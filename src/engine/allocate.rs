@@ -15,6 +15,7 @@ pub(super) fn total_of(sizes: &[u64]) -> Bytes {
 }
 
 impl Engine {
+    /// Goes on from whatever the hot path has placed. If it placed anything, the asker is known to be good.
     #[inline(never)]
     pub(super) fn allocate(
         &self,
@@ -45,7 +46,7 @@ impl Session<'_> {
         self.may_adopt_blocks = !asker.stream.may_vanish();
         let (stream, pool) = (self.register(asker.stream)?, self.books.pool_for(asker)?);
         self.books.pools[pool.index()].ensure_awake()?;
-        Ok(Client { pool, stream, flags: asker.flags, ceiling: Bytes::MAX })
+        Ok(Client::new(pool, stream, asker.flags))
     }
 
     fn place_all(&mut self, client: &mut Client, sizes: &[u64], grants: &mut [Grant]) -> Result<()> {
@@ -101,9 +102,7 @@ impl Session<'_> {
         let batch = is_batch.then(|| self.books.next_serial());
         for (grant, &requested) in grants.iter_mut().zip(sizes) {
             let Some(block) = grant.block else { continue };
-            grant.address = self.books.address_of(block);
-            self.books.space.count_allocations(1);
-            self.engine.ledger.allocate(requested, round_size(requested));
+            *grant = self.engine.count(&mut self.books, block, requested);
             let movable = client.flags.contains(BlockFlags::MOVABLE);
             self.emit_block(
                 |block| EventKind::Allocate { block, requested, movable, batch },
@@ -116,8 +115,7 @@ impl Session<'_> {
 
     pub(super) fn pre_allocate(&mut self) -> Result<()> {
         let (pool, size) = (PoolId::DEFAULT, round_size(self.engine.config.pre_alloc));
-        let mut client =
-            Client { pool, stream: StreamId(0), flags: BlockFlags::empty(), ceiling: Bytes::MAX };
+        let mut client = Client::new(pool, StreamId(0), BlockFlags::empty());
         let mut request = Request {
             arena: pool.large(),
             stream: client.stream,

@@ -173,9 +173,9 @@ impl Session<'_> {
     /// Makes `stream` wait, once, for the work that came before the block was at its address.
     fn order_after_owner(&mut self, block: BlockId, stream: StreamId) -> Result<()> {
         let space = &self.books.space;
-        let is_ordered = space
-            .ties(block)
-            .is_some_and(|ties| ties.uses.iter().any(|it| it.stream == stream && it.ordered));
+        let name = self.books.streams.get(stream).id();
+        let is_ordered =
+            space.ties(block).is_some_and(|ties| ties.uses.iter().any(|it| it.ordered_as == Some(name)));
         let Some(born) = space.born(block).filter(|born| born.stream != stream && !is_ordered) else {
             return Ok(());
         };
@@ -196,7 +196,7 @@ impl Session<'_> {
         self.spend(Cost { stream_waits: 1, ..Cost::default() });
         // An order within a graph, or after an old fence, does nothing for the pins after the capture.
         if user_capture.is_none() && owner_capture.is_none() {
-            self.books.space.set_ordered(block, stream);
+            self.books.space.set_ordered(block, stream, name);
         }
         Ok(())
     }

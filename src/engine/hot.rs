@@ -2,6 +2,7 @@
 
 use vmheap_planner::{BlockFlags, BlockId, PoolId, round_size};
 
+use super::room::{Client, take_all};
 use super::{Books, Engine};
 use crate::compaction::{Prediction, Rule};
 use crate::driver::Address;
@@ -25,6 +26,13 @@ pub(crate) struct Grant {
 }
 
 impl Books {
+    /// The asker, if it is the one that allocated last and nothing else needs doing.
+    #[inline]
+    fn hot_client(&self, asker: Asker) -> Option<Client> {
+        let is_hot = self.hot_stream == asker.stream.id() && asker.pool.is_none();
+        is_hot.then(|| Client::new(PoolId::DEFAULT, self.streams.current(), asker.flags))
+    }
+
     #[inline]
     pub(super) fn address_of(&self, block: BlockId) -> Address {
         self.ranges[block.arena.index()].base() + self.space.block(block).offset
@@ -32,26 +40,40 @@ impl Books {
 }
 
 impl Engine {
+    /// Serves a request if that takes nothing but best fit.
     #[inline]
-    pub(crate) fn alloc(&self, asker: Asker, requested: u64) -> Result<Grant> {
-        let mut guard = self.lock()?;
-        let books = &mut *guard;
-        if books.hot_stream == asker.stream.id() && asker.pool.is_none() && requested > 0 {
-            let arena = books.space.arena_for(PoolId::DEFAULT, requested);
-            if let Some(block) = books.space.take(arena, books.streams.current(), requested, asker.flags) {
-                books.space.count_allocations(1);
-                self.ledger.allocate(requested, round_size(requested));
-                return Ok(Grant { block: Some(block), address: books.address_of(block) });
-            }
-        }
-        let mut grant = [Grant::default()];
-        self.allocate(guard, asker, &[requested], false, &mut grant)?;
-        Ok(grant[0])
+    pub(crate) fn take(&self, asker: Asker, requested: u64) -> Option<Grant> {
+        let mut books = self.process.is_current().then(|| self.books.lock())?;
+        let client = books.hot_client(asker).filter(|_| requested > 0)?;
+        let arena = books.space.arena_for(client.pool, requested);
+        let block = books.space.take(arena, client.stream, requested, client.flags)?;
+        Some(self.count(&mut books, block, requested))
     }
 
-    /// All or nothing. `grants` is as long as `sizes`.
-    pub(crate) fn alloc_batch(&self, asker: Asker, sizes: &[u64], grants: &mut [Grant]) -> Result<()> {
-        self.allocate(self.lock()?, asker, sizes, true, grants)
+    /// All or nothing, by any route. `grants` is as long as `sizes`.
+    pub(crate) fn alloc_all(
+        &self,
+        asker: Asker,
+        sizes: &[u64],
+        is_batch: bool,
+        grants: &mut [Grant],
+    ) -> Result<()> {
+        let mut books = self.lock()?;
+        if !books.hot_client(asker).is_some_and(|client| take_all(&mut books.space, &client, sizes, grants)) {
+            return self.allocate(books, asker, sizes, is_batch, grants);
+        }
+        for (grant, &requested) in grants.iter_mut().zip(sizes) {
+            *grant = grant.block.map_or(*grant, |block| self.count(&mut books, block, requested));
+        }
+        Ok(())
+    }
+
+    /// Counts a placed block as the caller's.
+    #[inline]
+    pub(super) fn count(&self, books: &mut Books, block: BlockId, requested: u64) -> Grant {
+        books.space.count_allocation();
+        self.ledger.allocate(requested, round_size(requested));
+        Grant { block: Some(block), address: books.address_of(block) }
     }
 
     #[inline]

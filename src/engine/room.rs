@@ -25,6 +25,13 @@ pub(super) struct Client {
     pub(super) ceiling: Bytes,
 }
 
+impl Client {
+    #[inline]
+    pub(super) fn new(pool: PoolId, stream: StreamId, flags: BlockFlags) -> Self {
+        Self { pool, stream, flags, ceiling: Bytes::MAX }
+    }
+}
+
 /// How many streams to ask about their progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Poll {

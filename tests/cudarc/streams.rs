@@ -38,8 +38,10 @@ fn a_stream_lives_as_long_as_it_is_held_and_no_longer() -> Outcome {
 #[test]
 fn a_stream_for_each_request_piles_nothing_up() -> Outcome {
     let rig = Rig::new();
+    let weights = Buffer::<u32>::zeroed(&rig.heap, &rig.context.new_stream()?, 1)?;
     for _ in 0..100 {
         let stream = rig.context.new_stream()?;
+        assert_eq!(read(&stream, &weights), [0]);
         assert_eq!(read(&stream, &Buffer::zeroed(&rig.heap, &stream, 1)?), [0]);
     }
     assert!(rig.gpu.get("streams") < 10, "{} streams", rig.gpu.get("streams"));

@@ -125,8 +125,7 @@ impl Arena {
     pub(crate) fn lift(&mut self, block: SpanId, now: Mark, timeline: &mut Timeline) {
         let State::Live { born, flags, padding, ties } = self.spans[block].state else { return };
         if let Some(ties) = ties {
-            let uses = self.ties.remove(ties.index()).uses;
-            uses.iter().filter(|it| it.binds_stream()).for_each(|it| timeline.remove_user(it.stream));
+            self.drop_ties(ties);
         }
         timeline.remove_user(born.stream);
         timeline.add_user(now.stream);

@@ -27,15 +27,9 @@ pub struct Use {
     pub last: Epoch,
     /// It goes on using the block until the free.
     pub until_freed: bool,
-    /// It has been made to wait for the block's own stream.
-    pub ordered: bool,
-}
-
-impl Use {
-    /// Whether the stream's number must not pass to another stream while this use stands.
-    pub(crate) fn binds_stream(&self) -> bool {
-        self.until_freed || self.ordered
-    }
+    /// If it has been made to wait for the block's own stream, its name then. Its number may have
+    /// passed to another stream since.
+    pub ordered_as: Option<u64>,
 }
 
 /// A block's other streams, pins and graphs.
@@ -52,7 +46,7 @@ pub struct Ties {
 impl Ties {
     pub(crate) fn use_by(&mut self, stream: StreamId) -> &mut Use {
         let at = self.uses.iter().position(|it| it.stream == stream).unwrap_or_else(|| {
-            self.uses.push(Use { stream, last: Epoch::NONE, until_freed: false, ordered: false });
+            self.uses.push(Use { stream, last: Epoch::NONE, until_freed: false, ordered_as: None });
             self.uses.len() - 1
         });
         &mut self.uses[at]

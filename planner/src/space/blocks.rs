@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Space;
-use crate::arena::{BlockFlags, Span, State, Ties, Use};
+use crate::arena::{BlockFlags, Span, State, Ties};
 use crate::plan::{Plan, Step};
 use crate::timeline::{Mark, Marks, StreamId};
 use crate::units::{ArenaId, Bytes, Extent, SpanId, round_size};
@@ -68,10 +68,10 @@ impl Space {
         Some(BlockId { arena, span })
     }
 
-    /// Tells the policy that `count` taken blocks went to the caller. Trial placements do not.
+    /// Tells the policy that a taken block went to the caller. Trial placements do not.
     #[inline]
-    pub fn count_allocations(&mut self, count: u64) {
-        self.allocations += count;
+    pub fn count_allocation(&mut self) {
+        self.allocations += 1;
         self.peak_resident = self.peak_resident.max(self.resident);
     }
 
@@ -132,10 +132,8 @@ impl Space {
     fn close_uses(&mut self, block: BlockId) -> bool {
         let Some(ties) = self.arenas[block.arena.index()].ties_mut(block.span) else { return false };
         for it in &mut ties.uses {
-            if it.binds_stream() {
-                self.timeline.remove_user(it.stream);
-            }
             if it.until_freed {
+                self.timeline.remove_user(it.stream);
                 it.last = self.timeline.stamp(it.stream).epoch;
             }
         }
@@ -156,16 +154,10 @@ impl Space {
 
     /// Another stream uses the block until it is freed.
     pub fn use_until_freed(&mut self, block: BlockId, stream: StreamId) {
-        self.bind(block, stream, |it| it.until_freed = true);
-    }
-
-    fn bind(&mut self, block: BlockId, stream: StreamId, edit: impl FnOnce(&mut Use)) {
         let Some(ties) = self.arenas[block.arena.index()].ties_mut(block.span) else { return };
-        let it = ties.use_by(stream);
-        if !it.binds_stream() {
+        if !std::mem::replace(&mut ties.use_by(stream).until_freed, true) {
             self.timeline.add_user(stream);
         }
-        edit(it);
     }
 
     /// The work queued so far on `stream` uses the block, which may be freed and still pinned.
@@ -178,8 +170,8 @@ impl Space {
     }
 
     /// Another stream has been made to wait for the block's own.
-    pub fn set_ordered(&mut self, block: BlockId, stream: StreamId) {
-        self.bind(block, stream, |it| it.ordered = true);
+    pub fn set_ordered(&mut self, block: BlockId, stream: StreamId, name: u64) {
+        self.edit_ties(block, |ties| ties.use_by(stream).ordered_as = Some(name));
     }
 
     /// Counts one more, or one fewer, guard that knows the block's address.
