@@ -1,4 +1,4 @@
-//! The heap's memory in [cudarc](::cudarc)'s calls.
+//! The heap's memory in cudarc's calls.
 //!
 //! A [`Buffer`] is not a cudarc slice, because a kernel argument cannot see the stream that it is
 //! launched on. It is lent to a stream, and the guard of that loan is what cudarc takes.

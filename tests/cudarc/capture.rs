@@ -1,7 +1,7 @@
 //! Buffers in graphs.
 
 use strict_gpu::CaptureMode;
-use vmheap::cudarc::Buffer;
+use vmheap::cudarc::{Buffer, stream_of};
 
 use crate::{Outcome, Rig, raw, read, write};
 
@@ -33,22 +33,40 @@ fn a_graph_keeps_what_its_capture_borrowed() -> Outcome {
 }
 
 #[test]
-fn a_wait_inside_a_capture_does_not_count_outside_it() -> Outcome {
-    for is_zeroed in [true, false] {
+fn a_capture_waits_for_a_write_from_before_it() -> Outcome {
+    // The write's end has a fence only if it was not the buffer's first loan.
+    for is_first_loan in [true, false] {
         let rig = Rig::new();
-        drop(rig.zeroed());
-        let mut buffer = if is_zeroed { rig.zeroed() } else { Buffer::new(&rig.heap, &rig.compute, 4)? };
+        let mut input = if is_first_loan { Buffer::new(&rig.heap, &rig.compute, 4)? } else { rig.zeroed() };
+        let mut output = rig.zeroed();
+        write(&rig.copy, &mut input, &[1; 4]);
 
         let capture = rig.heap.new_pool()?.begin_capture(rig.heap.default_stream())?;
         rig.gpu.begin_capture(raw(&rig.compute), CaptureMode::Global);
-        rig.gpu.order(raw(&rig.compute), raw(&rig.copy));
-        rig.copy.memset_zeros(&mut buffer.on_mut(&rig.copy)?)?;
-        rig.gpu.order(raw(&rig.copy), raw(&rig.compute));
-        rig.gpu.end_capture(raw(&rig.compute)).unwrap();
+        rig.compute.memcpy_dtod(&input.on(&rig.compute)?, &mut output.on_mut(&rig.compute)?)?;
+        let executable = rig.gpu.end_capture(raw(&rig.compute)).unwrap();
         let _graph = capture.end();
 
-        write(&rig.copy, &mut buffer, &[1; 4]);
-        rig.gpu.assert_clean();
+        rig.gpu.launch(executable, raw(&rig.compute));
+        assert_eq!(read(&rig.compute, &output), [1; 4]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_wait_inside_a_capture_does_not_count_outside_it() -> Outcome {
+    let rig = Rig::new();
+    let mut buffer = rig.zeroed();
+    write(&rig.copy, &mut buffer, &[1; 4]);
+
+    let capture = rig.heap.new_pool()?.begin_capture(&stream_of(&rig.copy)?)?;
+    rig.gpu.begin_capture(raw(&rig.copy), CaptureMode::Global);
+    rig.gpu.order(raw(&rig.copy), raw(&rig.compute));
+    rig.compute.memset_zeros(&mut buffer.on_mut(&rig.compute)?)?;
+    rig.gpu.order(raw(&rig.compute), raw(&rig.copy));
+    rig.gpu.end_capture(raw(&rig.copy)).unwrap();
+    let _graph = capture.end();
+
+    assert_eq!(read(&rig.compute, &buffer), [1; 4]);
     Ok(())
 }

@@ -115,6 +115,18 @@ fn halves_lent_at_once_are_both_awaited() -> Outcome {
 }
 
 #[test]
+fn a_reader_of_one_half_later_waits_for_the_writer_of_the_other() -> Outcome {
+    let rig = Rig::new();
+    let mut buffer = rig.zeroed();
+    let (mut front, back) = buffer.view_mut().split_at(2)?;
+    let reading = back.view().on(&rig.compute)?;
+    rig.copy.memcpy_htod(&[1, 2], &mut front.on_mut(&rig.copy)?)?;
+    drop(reading);
+    assert_eq!(read(&rig.compute, &buffer), [1, 2, 0, 0]);
+    Ok(())
+}
+
+#[test]
 fn a_guard_given_to_another_stream_is_awaited_at_both_ends() -> Outcome {
     let rig = Rig::new();
     let mut buffer = rig.zeroed();
@@ -148,10 +160,18 @@ fn a_forgotten_guard_leaks_its_memory_and_is_still_awaited() -> Outcome {
     let rig = Rig::new();
     rig.gpu.allow_leaks();
     let mut buffer = rig.zeroed();
+    write(&rig.copy, &mut buffer, &[9; 4]);
     let mut guard = buffer.on_mut(&rig.copy)?;
     rig.copy.memcpy_htod(&[1; 4], &mut guard)?;
     mem::forget(guard);
     assert_eq!(read(&rig.compute, &buffer), [1; 4]);
+
+    // The end of a later loan is not the end of one that is still open.
+    let guard = buffer.on(&rig.copy)?;
+    drop(buffer.on(&rig.copy)?);
+    rig.gpu.read(raw(&rig.copy), guard.device_ptr(&rig.copy).0, 16);
+    mem::forget(guard);
+    write(&rig.compute, &mut buffer, &[2; 4]);
 
     drop(buffer);
     rig.context.synchronize()?;
