@@ -3,7 +3,7 @@
 use vmheap_trace::{Failure, Outcome, Recording, Trace};
 
 use crate::findings::{Findings, OnRecordedDevice, Retry};
-use crate::words::{millis, place, size, utilisation};
+use crate::words::{device, millis, place, size, utilisation};
 
 /// A warm cache smaller than this share of PyTorch's peak does not tilt the comparison.
 const NEGLIGIBLE_CACHE: f64 = 0.005;
@@ -34,11 +34,14 @@ impl Answer {
         if let Some(recording) = trace.recording().filter(|recording| !recording.has_history) {
             sentences.insert(0, on_final_state(recording));
         }
-        sentences.extend(findings.min_capacity.map(|bytes| match bytes {
+        let subject = if findings.retry.is_some() { "the rest" } else { "the trace" };
+        let is_news =
+            |bytes: &Option<u64>| findings.retry.as_ref().is_none_or(|it| it.min_capacity != Some(*bytes));
+        sentences.extend(findings.min_capacity.filter(is_news).map(|bytes| match bytes {
             Some(bytes) => {
-                format!("The smallest device on which vmheap runs those requests is {}.", size(bytes))
+                format!("The smallest device on which vmheap runs {subject} is {}.", device(bytes))
             }
-            None => "No device that the settings allow is large enough for those requests.".to_owned(),
+            None => format!("No device that the settings allow is large enough for {subject}."),
         }));
         Self {
             verdict: sentences.remove(0),
@@ -74,7 +77,7 @@ fn on_failed_request(trace: &Trace, retry: &Retry, outcome: &Outcome) -> String 
              refused {bytes} at {at}, with {live} in use out of {room}."
         ),
         OnRecordedDevice { shortfall, .. } => format!(
-            "It was not fragmentation: at {at} the job asked for {bytes} with {live} already in use, which is \
+            "It was not fragmentation: at {at} the job asked for {bytes} with {live} already in use, together \
              {} more than the GPU had, so no allocator could have served it.",
             size(shortfall)
         ),
@@ -83,7 +86,7 @@ fn on_failed_request(trace: &Trace, retry: &Retry, outcome: &Outcome) -> String 
 
 fn device_for_request(retry: &Retry) -> String {
     let need = match retry.min_capacity {
-        Some(Some(bytes)) => format!("To serve that request, vmheap needs a device of {}", size(bytes)),
+        Some(Some(bytes)) => format!("To serve that request, vmheap needs a device of {}", device(bytes)),
         Some(None) => "No device that the settings allow could serve that request".to_owned(),
         None => format!(
             "To serve that request, vmheap needs a device of at least {} (--min-capacity finds how much)",
@@ -96,7 +99,7 @@ fn device_for_request(retry: &Retry) -> String {
                 "{need}. `vmheap tune --capacity {bytes}` looks for flags with which it fits the recorded one."
             )
         }
-        Some(device) => format!("{need}; the job had {}.", size(device.bytes)),
+        Some(recorded) => format!("{need}; the job had {}.", device(recorded.bytes)),
         None => format!("{need}."),
     }
 }
@@ -136,12 +139,12 @@ fn on_completion(trace: &Trace, outcome: &Outcome, baseline: &Outcome) -> String
     let rival = match (recorded_peak(trace), &baseline.oom) {
         (Some(theirs), _) => beside("PyTorch reserved", theirs),
         (None, Some(failure)) => {
-            format!("where growth alone runs out of memory at {}", place(trace, failure.line))
+            format!("where growth alone runs out of memory ({})", place(trace, failure.line))
         }
         (None, None) => beside("growth alone", baseline.peak_reserved_bytes),
     };
     format!(
-        "vmheap needs {} for tensors that peak at {}, {rival}.",
+        "vmheap needs {}, {rival}, for tensors that peak at {}.",
         size(ours),
         size(outcome.peak_requested_bytes)
     )

@@ -5,6 +5,8 @@ use vmheap_trace::{Op, Outcome, RecordedOom, Replay, ReplayError, Trace};
 
 /// The search for the smallest device takes dozens of replays. Up to this many rows it needs no asking.
 const QUICK_SEARCH_ROWS: usize = 300_000;
+/// PyTorch asks the driver for up to 20 MiB more than a request, and the driver keeps a little back.
+const PYTORCH_SEGMENT_SLACK: u64 = 64 << 20;
 
 /// The simulated replays that stand beside the one asked for.
 pub(crate) struct Simulator {
@@ -109,6 +111,3 @@ impl Retry {
         Ok(Some(Self { trace: retried, line, bytes, recorded, fits, on_recorded_device, min_capacity }))
     }
 }
-
-/// PyTorch asks the driver for up to 20 MiB more than a request, and the driver keeps a little back.
-const PYTORCH_SEGMENT_SLACK: u64 = 64 << 20;

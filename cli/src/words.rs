@@ -7,6 +7,15 @@ pub(crate) fn size(bytes: u64) -> String {
     format!("{:.2}", ByteSize(bytes))
 }
 
+/// A size that can be given back as `--capacity`: rounded, it might no longer be enough.
+pub(crate) fn device(bytes: u64) -> String {
+    if bytes < 1 << 30 || bytes.is_multiple_of(1 << 30) {
+        size(bytes)
+    } else {
+        format!("{} ({} MiB)", size(bytes), bytes.div_ceil(1 << 20))
+    }
+}
+
 /// A bare `80G` could mean either kind of gigabyte, so a unit is spelled out or absent.
 pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
     let is_spelled_out =

@@ -1,7 +1,8 @@
-//! Both readers at two sizes, ten times apart. Equal throughput means linear growth.
+//! Both readers, and replay on `sim`, at two sizes, ten times apart. Equal throughput means linear growth.
 
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
-use vmheap_trace::{Entry, RowWriter, Trace};
+use vmheap::Config;
+use vmheap_trace::{Entry, Replay, RowWriter, Trace};
 
 /// Blocks live at once.
 const LIVE: u64 = 2000;
@@ -58,20 +59,25 @@ fn snapshot(bytes: usize) -> Vec<u8> {
 }
 
 fn read(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("read");
+    let mut group = criterion.benchmark_group("traces");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
     for rows in [1_000_000, 10_000_000] {
         let input = std::cell::LazyCell::new(|| csv(rows));
         group.throughput(Throughput::Elements(rows));
-        group.bench_function(BenchmarkId::new("csv rows", rows), |bencher| {
+        group.bench_function(BenchmarkId::new("read csv rows", rows), |bencher| {
             let input = input.as_slice();
             bencher.iter(|| Trace::read(input).unwrap());
+        });
+        let trace = std::cell::LazyCell::new(|| Trace::read(input.as_slice()).unwrap());
+        group.bench_function(BenchmarkId::new("replay rows", rows), |bencher| {
+            let (trace, replay) = (&*trace, Replay::sim(Config::default()));
+            bencher.iter(|| assert!(replay.run(trace).unwrap().oom.is_none()));
         });
     }
     for bytes in [20_000_000, 200_000_000] {
         let input = std::cell::LazyCell::new(|| snapshot(bytes));
         group.throughput(Throughput::BytesDecimal(bytes as u64));
-        group.bench_function(BenchmarkId::new("snapshot bytes", bytes), |bencher| {
+        group.bench_function(BenchmarkId::new("read snapshot bytes", bytes), |bencher| {
             let input = input.as_slice();
             bencher.iter(|| Trace::read(input).unwrap());
         });

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
-use vmheap::{EventKind, OutOfMemory, SpanState};
+use vmheap::{ArenaSnapshot, EventKind, OutOfMemory, Span, SpanState};
 use vmheap_trace::{MemoryState, Op, Replay, ReplayError, Trace};
 
 use super::map::{self, Scale, Strip};
@@ -120,14 +120,14 @@ pub(super) fn of_vmheap(trace: &Trace, replay: &Replay) -> Result<Option<Value>,
     let cause = &failure.cause;
 
     let stack_of = |row: usize| trace.recording()?.stack(row);
-    let holders = arenas.iter().flat_map(|arena| &arena.spans).filter_map(|span| {
+    let holders = arenas.iter().flat_map(stranded_by_span).filter_map(|(span, stranded)| {
         let SpanState::Live { block, .. } = span.state else { return None };
         let row = *row_of_block.get(&block)?;
         Some(Holder {
             stack: stack_of(row).cloned(),
             fallback: place(trace, rows[row].line),
             bytes: span.size,
-            stranded: cause.obstacles.iter().find(|it| it.address == span.address).map_or(0, |it| it.strands),
+            stranded,
         })
     });
     let unreserved = cause.capacity.saturating_sub(cause.reserved);
@@ -143,6 +143,26 @@ pub(super) fn of_vmheap(trace: &Trace, replay: &Replay) -> Result<Option<Value>,
         "pins": origin::table(holders, is_fragmented),
         "pins_note": format!("vmheap moves memory in whole chunks, so a block pins the free memory in its chunks. {order}"),
     })))
+}
+
+/// Each live span with its share of the free bytes in its chunks. Only a span's end chunks can be shared.
+fn stranded_by_span(arena: &ArenaSnapshot) -> impl Iterator<Item = (&Span, u64)> {
+    let chunk = arena.chunk_size;
+    let ends = move |span: &Span| {
+        let (start, end) = (span.address - arena.address, span.address - arena.address + span.size);
+        let (first, last) = (start / chunk, (end - 1) / chunk);
+        let overlap = move |index: u64| (index, end.min((index + 1) * chunk) - start.max(index * chunk));
+        [first].into_iter().chain((last > first).then_some(last)).map(overlap)
+    };
+    let live = || arena.spans.iter().filter(|span| matches!(span.state, SpanState::Live { .. }));
+    let (mut free, mut blocks) = (HashMap::<u64, u64>::new(), HashMap::<u64, u64>::new());
+    for (index, bytes) in arena.spans.iter().filter(|span| span.state == SpanState::Free).flat_map(ends) {
+        *free.entry(index).or_default() += bytes;
+    }
+    live().flat_map(ends).for_each(|(index, _)| *blocks.entry(index).or_default() += 1);
+    live().map(move |span| {
+        (span, ends(span).map(|(index, _)| free.get(&index).unwrap_or(&0) / blocks[&index]).sum())
+    })
 }
 
 fn explain(cause: &OutOfMemory, is_fragmented: bool) -> [String; 2] {

@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 use vmheap::{ArenaSnapshot, SpanState};
 use vmheap_trace::MemoryState;
 
+use crate::words::size;
+
 /// The page draws this many cells in a row.
 pub(super) const ROW: usize = 512;
 /// A cell shows each state's share in sixteenths.
@@ -28,6 +30,8 @@ struct Run {
 /// One address range. Its runs are in order and do not overlap.
 pub(super) struct Strip {
     name: String,
+    /// Its offsets are real addresses, gaps included.
+    is_to_scale: bool,
     runs: Vec<Run>,
 }
 
@@ -46,6 +50,7 @@ impl Strip {
         let pool = if arena.pool == 0 { String::new() } else { format!(" of pool {}", arena.pool) };
         Self {
             name: format!("{kind}{pool}{}", if arena.asleep { ", asleep" } else { "" }),
+            is_to_scale: true,
             runs: runs.collect(),
         }
     }
@@ -72,7 +77,11 @@ impl Strip {
             cover(segment.bytes, State::Free);
             offset = offset.saturating_add(gap);
         }
-        Self { name: format!("{} segments, drawn side by side", state.segments.len()), runs }
+        Self {
+            name: format!("{} segments, drawn side by side", state.segments.len()),
+            is_to_scale: false,
+            runs,
+        }
     }
 
     /// Where its last mapped byte ends.
@@ -130,7 +139,9 @@ pub(super) fn json(strips: &[(&Strip, Scale)]) -> Value {
             .map(|run| run.bytes)
     };
     let drawn = strips.iter().filter(|(_, scale)| scale.rows > 0).map(|(strip, scale)| {
-        json!({ "name": strip.name, "bytes": scale.extent, "cells": strip.cells(scale.extent, scale.rows * ROW) })
+        let span =
+            if strip.is_to_scale { format!(": {} of addresses", size(scale.extent)) } else { String::new() };
+        json!({ "caption": strip.name.clone() + &span, "cells": strip.cells(scale.extent, scale.rows * ROW) })
     });
     json!({
         "live": sizes(State::Live).sum::<u64>(),
@@ -171,6 +182,7 @@ mod tests {
         ];
         let strip = Strip {
             name: String::new(),
+            is_to_scale: true,
             runs: runs.map(|(offset, bytes, state)| Run { offset, bytes, state }).into(),
         };
         assert_eq!(strip.cells(8000, 8), "aaq2baiaaaaqaaaa3");

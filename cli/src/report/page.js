@@ -63,9 +63,9 @@ function addressMap(map) {
   const strips = map.strips.flatMap((strip) => {
     const [cells, rows] = [decode(strip.cells), []];
     for (let at = 0; at < cells.length; at += CELLS_PER_ROW) {
-      rows.push(stripRow(cells.slice(at, at + CELLS_PER_ROW), strip.name));
+      rows.push(stripRow(cells.slice(at, at + CELLS_PER_ROW), strip.caption));
     }
-    return [html("p", { class: "caption" }, `${strip.name}: ${size(strip.bytes)} of addresses`), ...rows];
+    return [html("p", { class: "caption" }, strip.caption), ...rows];
   });
   const legend = html("ul", { class: "legend" }, [
     key("live", `live ${size(map.live)}`),
@@ -114,7 +114,7 @@ function failure(oom) {
 // ---- Memory over time
 
 const { lines, series, ooms } = report.timeline;
-const MARGIN = { left: 68, right: 8, top: 18, bottom: 24 };
+const MARGIN = { left: 68, right: 8, top: 8 + 14 * ooms.length, bottom: 24 };
 let moveCursor = () => {};
 
 function drawChart() {
@@ -140,13 +140,14 @@ function drawChart() {
     const floor = `${x(values.length - 1)},${y(0)} ${x(0)},${y(0)}`;
     chart.append(
       kind === "requested"
-        ? svg("polygon", { class: kind, points: `${outline} ${floor}`, fill: colour(kind), opacity: 0.45 })
+        ? svg("polygon", { class: kind, points: `${outline} ${floor}`, fill: colour(kind), stroke: colour(kind), opacity: 0.5 })
         : svg("polyline", { class: `series ${kind}`, points: outline, stroke: colour(kind) }),
     );
   }
-  for (const { point, label } of ooms) {
+  for (const [nth, { point, label }] of ooms.entries()) {
     const anchor = point > last / 2 ? "end" : "start";
-    chart.append(upright(point, "oom"), svg("text", { class: "oom", x: x(point), y: 12, "text-anchor": anchor }, label));
+    const text = svg("text", { class: "oom", x: x(point), y: 12 + 14 * nth, "text-anchor": anchor }, label);
+    chart.append(upright(point, "oom"), text);
   }
   const cursor = chart.appendChild(upright(0, "cursor"));
   moveCursor = (point) => cursor.setAttribute("transform", `translate(${x(point) - x(0)})`);
@@ -202,7 +203,8 @@ function listCompactions() {
 
 document.title = `vmheap report on ${report.name}`;
 byId("name").textContent = report.name;
-byId("verdict").textContent = report.verdict;
+byId("verdict").textContent = report.verdict.replace(/ (?=[KMGT]iB)/g, "\u00a0");
+if (report.unit === "event") byId("unit").textContent = "Events are the entries of the snapshot's history, in order.";
 byId("explanation").append(...paragraphs(report.explanation));
 table(byId("comparison"), report.comparison[0], report.comparison.slice(1));
 byId("notes").append(...paragraphs(report.notes, { class: "note" }));

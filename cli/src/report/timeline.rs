@@ -76,11 +76,11 @@ impl<'a> Timeline<'a> {
 
     fn recorded(&self) -> Option<Series> {
         let recording = recorded_peak(self.trace).and(self.trace.recording())?;
-        let (mut series, mut changes, mut bytes) =
-            (Series::default(), recording.reserved.iter().peekable(), 0);
+        let (mut series, mut bytes) = (Series::default(), recording.reserved_at_start);
+        let mut changes = recording.reserved.iter().peekable();
         for done in 0..=self.trace.rows().len() {
             // A change takes effect with the row that follows it.
-            while let Some(change) = changes.next_if(|&&(row, _)| row < done.max(1)) {
+            while let Some(change) = changes.next_if(|&&(row, _)| row < done) {
                 bytes = change.1;
             }
             series.note(self.point(done), bytes);

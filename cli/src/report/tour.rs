@@ -223,7 +223,7 @@ fn cause(compaction: &Compaction) -> String {
             format!("Predictor rule {}: {finding} a batch of {bytes}", rule.number())
         }
         Cause::Allocation => {
-            format!("No free piece holds {bytes}, and the grow-or-remap rule chose to reuse memory")
+            format!("Grow-or-remap rule: no free piece holds {bytes}")
         }
         _ => "The program asked for it".to_owned(),
     }

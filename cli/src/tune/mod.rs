@@ -16,6 +16,8 @@ use crate::{Failure, json};
 
 /// Without a budget for driver time, memory within this factor of the least is as good as the least.
 const NEAR_ENOUGH: f64 = 1.005;
+/// More memory must cut driver time to this share to be worth showing.
+const WORTHWHILE: f64 = 0.95;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -62,10 +64,9 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
     }
 
     let search = Search::run(&trace, config, arguments.movable)?;
-    let front = search.front();
-    let chosen = choose(&front, arguments.max_driver_ms);
+    let chosen = choose(&search, arguments.max_driver_ms);
     files::print(&if arguments.json {
-        let front: Vec<_> = front.iter().map(|trial| trial_json(trial)).collect();
+        let front: Vec<_> = search.front().into_iter().map(trial_json).collect();
         format!(
             "{:#}",
             json!({ "current": trial_json(&search.trials[0]), "front": front, "chosen": chosen.map(trial_json) })
@@ -82,12 +83,17 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
     Ok(ExitCode::from(u8::from(chosen.is_none())))
 }
 
-fn choose<'a>(front: &[&'a Trial], max_driver_ms: Option<f64>) -> Option<&'a Trial> {
-    let least = front.first()?.reserved as f64;
-    let mut trials = front.iter().copied();
+fn worthwhile<'a>(search: &'a Search) -> Vec<&'a Trial> {
+    let mut front = search.front();
+    front.dedup_by(|later, kept| later.work.modelled_ms > WORTHWHILE * kept.work.modelled_ms);
+    front
+}
+
+fn choose<'a>(search: &'a Search, max_driver_ms: Option<f64>) -> Option<&'a Trial> {
+    let least = search.front().first()?.reserved as f64;
     match max_driver_ms {
-        Some(budget) => trials.find(|trial| trial.work.modelled_ms <= budget),
-        None => trials.rfind(|trial| trial.reserved as f64 <= least * NEAR_ENOUGH),
+        Some(budget) => search.front().into_iter().find(|trial| trial.work.modelled_ms <= budget),
+        None => worthwhile(search).into_iter().rfind(|trial| trial.reserved as f64 <= least * NEAR_ENOUGH),
     }
 }
 
@@ -116,9 +122,11 @@ fn verdict(trace: &Trace, search: &Search, chosen: Option<&Trial>, arguments: &A
 /// The front as a table, with a column for each flag that changes this trace's result.
 fn trade(trace: &Trace, search: &Search, chosen: Option<&Trial>) -> Vec<String> {
     let (matter, idle): (Vec<_>, Vec<_>) = (0..KNOBS.len()).partition(|&knob| search.matters(knob));
-    let (current, mut shown) = (&search.trials[0], search.front());
-    if current.oom_line.is_none() && shown.iter().all(|trial| trial.config != current.config) {
-        shown.insert(shown.partition_point(|trial| trial.reserved <= current.reserved), current);
+    let (current, mut shown) = (&search.trials[0], worthwhile(search));
+    for marked in chosen.into_iter().chain(current.oom_line.is_none().then_some(current)) {
+        if shown.iter().all(|trial| trial.config != marked.config) {
+            shown.insert(shown.partition_point(|trial| trial.reserved <= marked.reserved), marked);
+        }
     }
     if shown.is_empty() {
         return Vec::new();
