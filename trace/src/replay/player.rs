@@ -313,6 +313,9 @@ impl<'a> Player<'a> {
             Op::DropPool { pool } => self.pools[pool.index()] = None,
             _ => {}
         }
+        // A row names its pool, but a call that names none would go to that of its stream's capture.
+        let is_capturing = self.graphs.iter().any(|graph| matches!(graph, Some(Recorded::Open(_))));
+        self.pools[PoolSlot::DEFAULT.index()] = is_capturing.then(|| self.heap.default_pool());
         Ok(())
     }
 

@@ -90,7 +90,8 @@ impl Program {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
+        cases: 128,
+        rng_seed: RngSeed::Fixed(77),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]

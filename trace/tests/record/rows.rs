@@ -119,3 +119,15 @@ fn a_start_among_busy_threads_misses_nothing_and_repeats_nothing() {
         assert_eq!(count(|op| matches!(op, Op::Alloc { .. })), count(|op| matches!(op, Op::Free { .. })));
     }
 }
+
+#[test]
+fn a_block_of_the_default_pool_stays_there_in_a_capture() {
+    let heap = heap();
+    let (stream, pool, tape) = (heap.default_stream(), heap.new_pool().unwrap(), Tape::start(&heap));
+    let capture = pool.begin_capture(stream).unwrap();
+    let block = heap.default_pool().on(stream).alloc(MIB).unwrap();
+    let _graph = capture.end();
+    pool.sleep(Sleep::DiscardContents).unwrap();
+    drop(block.pin(stream).unwrap());
+    assert_eq!(ops(tape), "begin_capture alloc keep end_capture sleep pin unpin");
+}
