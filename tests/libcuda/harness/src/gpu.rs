@@ -87,9 +87,10 @@ impl Gpu {
 
     /// Destroys something that the guard made. Failure is ignored: the test may have lost the context.
     pub(crate) fn destroy(&self, object: Owned) {
-        let place = self.owned().iter().position(|&(owned, _)| owned == object);
-        let place = place.expect("the guard made this object and has not destroyed it");
-        let (_, context) = self.owned().remove(place);
+        let mut owned = self.owned();
+        let place = owned.iter().position(|&(owned, _)| owned == object);
+        let (_, context) = owned.remove(place.expect("the guard made this object and has not destroyed it"));
+        drop(owned);
         quietly!(cuCtxPushCurrent_v2(context));
         match object {
             Owned::Stream(stream) => quietly!(cuStreamDestroy_v2(stream)),
