@@ -45,7 +45,7 @@ impl Session<'_> {
         let lacking = requested.saturating_sub(reachable).max(ALIGNMENT);
         let remedies = [
             (was_refused, Remedy::FreeTheDevice),
-            (space.capturing && is_fragmented, Remedy::EndTheCapture),
+            (space.capturing && requested <= unused + shortage.awaiting, Remedy::EndTheCapture),
             (is_fragmented && !space.rules.remap, Remedy::EnableRemapping),
             (is_stranded && !is_all_movable, Remedy::MovableBlocks),
             (is_stranded && space.rules.large_chunk > space.rules.small_chunk, Remedy::SmallerChunks),

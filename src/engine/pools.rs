@@ -117,7 +117,8 @@ impl Session<'_> {
     /// Reserves a pool's addresses, unless it has them.
     pub(super) fn open_pool(&mut self, pool: PoolId) -> Result<()> {
         let Books { space, ranges, full_capacity, .. } = &mut *self.books;
-        for id in pool.arenas() {
+        // Where addresses are scarce, the large arena has first pick: it can serve small requests too.
+        for id in [pool.large(), pool.small()] {
             if space.arena(id).slot_count() > 0 {
                 continue;
             }
