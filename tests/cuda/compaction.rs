@@ -1,0 +1,186 @@
+//! Moving live blocks under running work.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use strict_gpu::{Gpu, Pace};
+use vmheap::{Block, EventKind, Heap, Movable, Stream};
+
+use crate::rig::*;
+
+/// An eighth of a chunk.
+pub const UNIT: u64 = CHUNK / 8;
+
+/// A way to make room, with a layout that leaves no cheaper one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strategy {
+    Remap,
+    Clear,
+    Slide,
+    EmptyChunks,
+    Join,
+}
+
+impl Strategy {
+    pub const ALL: [Self; 5] = [Self::Remap, Self::Clear, Self::Slide, Self::EmptyChunks, Self::Join];
+
+    /// Spans that are free, movable or fixed (x), and the request, in units.
+    fn layout(self) -> (&'static str, u64) {
+        match self {
+            Self::Remap => ("f8 x8 f8 x8", 16),
+            Self::Clear => ("x4 f2 m1 f2 x5 f2", 5),
+            Self::Slide => ("f1 m3 f1 x3 x24", 2),
+            Self::EmptyChunks => ("x1 f3 x4 m1 f7 x8 m1 f7 x8", 16),
+            Self::Join => ("m5 f3 x8 m5 f3 x8 m5 f3", 8),
+        }
+    }
+
+    /// Each with late unmap on and off, but for joining, which needs it.
+    pub fn cases() -> impl Iterator<Item = (Self, bool)> {
+        let all = Self::ALL.into_iter().flat_map(|strategy| [(strategy, true), (strategy, false)]);
+        all.filter(|&case| case != (Self::Join, false))
+    }
+}
+
+/// A full device. One stream has unfinished writes to every span, and another reads the movable blocks.
+pub struct Scene {
+    pub heap: Heap,
+    /// The stream to make room on, which has had no part so far.
+    pub asker: Stream,
+    pub request: u64,
+    reader: Stream,
+    fixed: Vec<(Block, u32)>,
+    movable: Vec<(Movable, u32)>,
+}
+
+impl Scene {
+    pub fn new(gpu: &Gpu, strategy: Strategy, late_unmap: bool) -> Self {
+        let (layout, request) = strategy.layout();
+        let spans = layout.split(' ').map(|span| (&span[..1], span[1..].parse::<u64>().unwrap() * UNIT));
+        let total: u64 = spans.clone().map(|(_, size)| size).sum();
+        let mut config = config(total / CHUNK);
+        (config.small_threshold, config.pre_alloc, config.late_unmap) = (0, total, late_unmap);
+        let heap = heap_with(config);
+        let [asker, reader, scribbler] = [(); 3].map(|()| heap.new_stream().unwrap());
+        let on = heap.on(heap.default_stream());
+        let (mut free, mut fixed, mut movable) = (Vec::new(), Vec::new(), Vec::new());
+        for ((kind, size), seed) in spans.zip(1..) {
+            match kind {
+                "f" => free.push(gpu.stamped(on, size, seed)),
+                "x" => fixed.push((gpu.stamped(on, size, seed), seed)),
+                _ => movable.push((gpu.stamped_movable(on, size, seed), seed)),
+            }
+        }
+        // So that waiting for the blocks' streams does not cover the holes.
+        free.iter().for_each(|block| gpu.stamp(&scribbler, &block.pin(&scribbler).unwrap(), 0));
+        let scene = Self { heap, asker, request: request * UNIT, reader, fixed, movable };
+        scene.verify_on(gpu, &scene.reader);
+        scene
+    }
+
+    pub fn verify_on(&self, gpu: &Gpu, stream: &Stream) {
+        self.fixed.iter().for_each(|(block, seed)| gpu.verify(stream, &block.pin(stream).unwrap(), *seed));
+        self.movable.iter().for_each(|(block, seed)| gpu.verify(stream, &block.pin(stream).unwrap(), *seed));
+    }
+
+    pub fn into_heap(self) -> Heap {
+        self.heap
+    }
+}
+
+#[test]
+fn each_layout_calls_for_its_strategy() {
+    for strategy in Strategy::ALL {
+        let gpu = Gpu::new();
+        let scene = Scene::new(&gpu, strategy, true);
+        let moves = Arc::new(Mutex::new(Vec::new()));
+        let heard = moves.clone();
+        let _listening = scene.heap.listen(move |event| {
+            if let EventKind::Move { from, .. } = event.kind {
+                heard.lock().unwrap().push(from.abs_diff(event.address) < event.size as u64);
+            }
+        });
+        let before = scene.heap.work();
+        scene.heap.on(&scene.asker).alloc(scene.request).unwrap();
+        let (work, moves) = (scene.heap.work().since(&before), moves.lock().unwrap());
+        let seen = match (!moves.is_empty(), moves.contains(&true), work.mapped > 0) {
+            (false, ..) => Strategy::Remap,
+            (true, false, false) => Strategy::Clear,
+            (true, true, false) => Strategy::Slide,
+            (true, false, true) => Strategy::EmptyChunks,
+            (true, true, true) => Strategy::Join,
+        };
+        assert_eq!(seen, strategy);
+    }
+}
+
+#[test]
+fn a_move_is_ordered_on_every_stream_and_the_host_does_not_wait() {
+    for (strategy, late_unmap) in Strategy::cases() {
+        let gpu = Gpu::new();
+        let scene = Scene::new(&gpu, strategy, late_unmap);
+        let block = gpu.stamped(scene.heap.on(&scene.asker), scene.request, 99);
+        for stream in [&scene.reader, scene.heap.default_stream(), &scene.heap.new_stream().unwrap()] {
+            scene.verify_on(&gpu, stream);
+        }
+        gpu.verify(&scene.asker, &block, 99);
+        let host_waits = gpu.calls("cuEventSynchronize,cuStreamSynchronize,cuCtxSynchronize");
+        assert!(host_waits == 0 || !late_unmap, "{strategy:?}");
+    }
+}
+
+#[test]
+fn a_pinned_block_stays_where_it_is() {
+    let gpu = Gpu::new();
+    let scene = Scene::new(&gpu, Strategy::Slide, true);
+    let pinned = scene.movable[0].0.pin(&scene.reader).unwrap();
+    assert_out_of_memory(scene.heap.alloc(scene.request));
+    gpu.verify(&scene.reader, &pinned, scene.movable[0].1);
+    drop(pinned);
+    drop(gpu.stamped(scene.heap.on(&scene.asker), scene.request, 99));
+}
+
+#[test]
+fn threads_pin_while_another_compacts() {
+    let gpu = Gpu::new();
+    gpu.set_pace(Pace::Random(3));
+    let mut config = config(16);
+    config.small_threshold = 0;
+    let heap = heap_with(config);
+    let on = heap.on(heap.default_stream());
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut make = |seed| gpu.stamped_movable(on, random.u64(1..5) * UNIT, seed);
+    let blocks: Vec<_> = (0..32).map(|seed| Mutex::new(Arc::new(make(seed)))).collect();
+    let (is_over, reads) = (AtomicBool::new(false), AtomicU64::new(0));
+    let mut moved = 0;
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                let stream = heap.new_stream().unwrap();
+                while !is_over.load(Relaxed) {
+                    let seed = reads.fetch_add(1, Relaxed) as usize * 7 % blocks.len();
+                    let block = blocks[seed].lock().unwrap().clone();
+                    let pinned = block.pin(&stream).unwrap();
+                    thread::yield_now();
+                    gpu.verify(&stream, &pinned, seed as u32);
+                }
+            });
+        }
+        let mover = heap.new_stream().unwrap();
+        for round in 0..2000 {
+            let seed = round * 5 % 32;
+            let block = Arc::new(make(seed));
+            *blocks[seed as usize].lock().unwrap() = block;
+            moved += heap.on(&mover).compact().map_or(0, |report| report.moved_blocks);
+            thread::yield_now();
+            if moved >= 200 && reads.load(Relaxed) >= 1000 {
+                break;
+            }
+        }
+        is_over.store(true, Relaxed);
+    });
+    assert!(moved >= 200, "only {moved} blocks moved");
+    drop(blocks);
+    assert_empty(&gpu, &heap);
+}

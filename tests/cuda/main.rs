@@ -1,0 +1,16 @@
+//! The heap on the strict test driver, which fails a test on any race, early unmap, broken capture or leak.
+//!
+//! Its streams finish only when waited for, so a missing wait shows every time.
+
+mod compaction;
+mod devices;
+mod failures;
+mod graphs;
+mod interleavings;
+mod mappings;
+mod mix;
+mod process;
+mod rig;
+mod sleep;
+mod stream_kinds;
+mod streams;

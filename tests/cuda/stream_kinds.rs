@@ -1,0 +1,113 @@
+//! Streams whose handles do not last: retired, eager and per-thread ones.
+
+use std::thread;
+
+use strict_gpu::Gpu;
+use vmheap::{Error, Stream};
+
+use crate::rig::*;
+
+#[test]
+fn a_retired_stream_can_be_destroyed_before_its_blocks_are_freed() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(8);
+    let stream = adopted(&gpu);
+    let block = gpu.stamped(heap.on(&stream), 6 * CHUNK, 1);
+    stream.retire().unwrap();
+    gpu.destroy_stream(raw(&stream));
+
+    assert!(matches!(stream.wait(&main.fence().unwrap()), Err(Error::RetiredStream)));
+    let reader = heap.new_stream().unwrap();
+    gpu.verify(&reader, &block.pin(&reader).unwrap(), 1);
+    drop(block);
+    drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 2));
+}
+
+#[test]
+fn an_eager_stream_can_be_destroyed_once_its_blocks_are_freed() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(8);
+    let [owner, reader, witness] = [(); 3].map(|()| eager(&gpu));
+    let [own, recorded, undeclared] = [&owner, &main, &main].map(|it| heap.on(it).alloc(2 * CHUNK).unwrap());
+    recorded.record_stream(&reader).unwrap();
+    gpu.stamp(&owner, &own, 1);
+    gpu.stamp(&reader, &recorded, 2);
+    gpu.stamp(&witness, &undeclared, 3);
+    drop((own, recorded));
+    undeclared.free_from(&witness);
+    [owner, reader, witness].iter().for_each(|stream| gpu.destroy_stream(raw(stream)));
+
+    drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 4));
+    assert_eq!(heap.work().host_waits, 0);
+}
+
+#[test]
+fn an_eager_stream_that_misses_its_fence_costs_a_wait_for_the_device() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(8);
+    let stream = eager(&gpu);
+    let block = gpu.stamped(heap.on(&stream), 6 * CHUNK, 1);
+    gpu.fail_nth("cuEventRecord", 1, UNKNOWN_ERROR);
+    drop(block);
+    gpu.destroy_stream(raw(&stream));
+
+    drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 2));
+    assert_eq!(gpu.calls("cuCtxSynchronize"), 1);
+}
+
+#[test]
+fn an_eager_stream_with_no_block_can_take_over_busy_chunks() {
+    let gpu = Gpu::new();
+    let mut config = config(4);
+    config.late_unmap = false;
+    let heap = heap_with(config);
+    let [a, _b, c, _d] = [1, 2, 3, 4].map(|seed| gpu.stamped(heap.on(heap.default_stream()), CHUNK, seed));
+    drop((a, c));
+    drop(gpu.stamped(heap.on(&eager(&gpu)), 2 * CHUNK, 5));
+}
+
+#[test]
+fn room_made_on_an_eager_stream_outlasts_it() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(8);
+    let stream = eager(&gpu);
+    assert!(heap.on(&stream).compact_for(&[6 * CHUNK]).unwrap().fits);
+    let _taken = heap.alloc(CHUNK).unwrap();
+    // The second refusal is from memory, after the first block was placed.
+    for _ in 0..2 {
+        assert_out_of_memory(heap.on(&stream).alloc_batch([CHUNK, 8 * CHUNK]));
+    }
+    gpu.destroy_stream(raw(&stream));
+    drop(gpu.stamped(heap.on(&main), 7 * CHUNK, 1));
+}
+
+#[test]
+fn no_block_is_moved_to_a_stream_that_may_vanish() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(2);
+    let [first, block, last] = [MIB, 2 * MIB, MIB].map(|size| gpu.stamped_movable(heap.on(&main), size, 1));
+    drop((first, last));
+    let stream = eager(&gpu);
+    assert_eq!(heap.on(&stream).compact().unwrap().moved_blocks, 0);
+    gpu.destroy_stream(raw(&stream));
+    assert_eq!(heap.compact().unwrap().moved_blocks, 1);
+    gpu.verify(&main, &block.pin(&main).unwrap(), 1);
+}
+
+#[test]
+fn a_per_thread_streams_block_can_be_freed_after_its_thread_has_gone() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(8);
+    let work = || gpu.stamped(heap.on(&Stream::cuda_per_thread(0).unwrap()), 6 * CHUNK, 1);
+    drop(thread::scope(|scope| scope.spawn(work).join().unwrap()));
+    drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 2));
+}
+
+#[test]
+fn a_heap_can_default_to_the_legacy_stream() {
+    let gpu = Gpu::new();
+    let heap = vmheap::Heap::cuda(Stream::cuda_legacy(0).unwrap(), config(8)).unwrap();
+    drop(gpu.stamped(heap.on(heap.default_stream()), 6 * CHUNK, 1));
+    drop(gpu.stamped(heap.on(&heap.new_stream().unwrap()), 6 * CHUNK, 2));
+    assert_empty(&gpu, &heap);
+}
