@@ -195,7 +195,7 @@ impl Arena {
     }
 
     pub(crate) fn gaps(&self) -> impl Iterator<Item = SpanId> {
-        self.gaps.iter().flat_map(|gaps| gaps.ascending(&self.spans, 0))
+        self.gaps.iter().flat_map(|gaps| gaps.unordered(&self.spans))
     }
 
     /// The size of the largest span that `stream` can take at once.

@@ -5,6 +5,8 @@
 //! threaded through the spans themselves, so a million equal holes cost a logarithm and nothing
 //! is ever allocated.
 
+use smallvec::SmallVec;
+
 use super::span::Spans;
 use crate::units::{ALIGNMENT, Bytes, Offset, SpanId};
 
@@ -26,10 +28,12 @@ fn bin_of(size: Bytes) -> usize {
     (((shift as usize) << MANTISSA_BITS) + (units >> shift) as usize) % BINS
 }
 
-/// Fibonacci hashing: distinct for distinct ids, and spread well enough to keep a treap shallow.
+/// Distinct for distinct ids. One multiplication is not enough: a regular layout has evenly spaced ids,
+/// whose priorities would then rise in long runs and make the treap a list.
 #[inline]
 fn priority(id: SpanId) -> u32 {
-    id.0.wrapping_mul(0x9E37_79B1)
+    let mixed = id.0.wrapping_mul(0x9E37_79B1);
+    (mixed ^ mixed >> 15).wrapping_mul(0x85EB_CA6B)
 }
 
 #[inline]
@@ -124,6 +128,17 @@ impl Bins {
         std::iter::from_fn(move || {
             let id = self.first_from(spans, from)?;
             from = (spans[id].size, spans[id].offset + 1);
+            Some(id)
+        })
+    }
+
+    /// Every span, in no particular order, with no search for each.
+    pub(crate) fn unordered<'a>(&'a self, spans: &'a Spans) -> impl Iterator<Item = SpanId> + 'a {
+        let bins = std::iter::successors(Some(0), |&bin| self.bin_above(bin));
+        let mut pending: SmallVec<[SpanId; 32]> = bins.filter_map(|bin| self.roots[bin].some()).collect();
+        std::iter::from_fn(move || {
+            let id = pending.pop()?;
+            pending.extend(spans[id].children.into_iter().filter_map(SpanId::some));
             Some(id)
         })
     }
