@@ -60,12 +60,18 @@ impl Space {
     ) -> Option<(Plan, Plan)> {
         let layout = Layout::new(self, self.arena(id), stream, size, supply, reach);
         (size <= layout.free + u64::from(supply.spare + supply.growth) * layout.chunk).then_some(())?;
-        let in_place = [evacuate::clear_window(&layout), slide::draft(&layout)];
+        let in_place =
+            [evacuate::clear_window(&layout), slide::draft(&layout), evacuate::thin_and_slide(&layout)];
         let mut drafts: Vec<Draft> = in_place.into_iter().flatten().collect();
         // The others map at least the whole span, so a cheap draft saves working them out.
         let least = layout.mapping_price(size.div_ceil(layout.chunk));
         if !drafts.iter().any(|draft| draft.in_place.is_some() && draft.micros <= least) {
-            let remapping = [evacuate::empty_chunks(&layout), squeeze::draft(&layout), join::draft(&layout)];
+            let clusters = layout.clusters();
+            let remapping = [
+                evacuate::empty_chunks(&layout, &clusters),
+                squeeze::draft(&layout),
+                join::draft(&layout, clusters),
+            ];
             drafts.extend(remapping.into_iter().flatten());
         }
         drafts.sort_by(|a, b| a.micros.total_cmp(&b.micros));

@@ -1,17 +1,22 @@
-//! Moving blocks into holes elsewhere: to clear a window where it is, or to empty a few chunks.
+//! Moving blocks into holes elsewhere: to clear a window where it is, to shorten a slide, or to empty a
+//! few chunks.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::layout::{Draft, Kind, Layout, Piece, best_of};
+use super::layout::{Cluster, Draft, Kind, Layout, Piece, best_of};
+use super::slide::Packer;
 use crate::plan::Move;
 use crate::units::{Bytes, Extent, Offset};
+
+const MOST_PIECES_TO_THIN: usize = 16_384;
 
 /// Size, address, and the index of the piece that it lies in.
 type Hole = (Bytes, Offset, usize);
 
 /// Places blocks, largest first, by best fit among the holes that `is_open` accepts.
-/// If one does not fit, `holes` and `draft` are as they were.
+/// It drops the others that it meets.
+/// If a block does not fit, nothing is placed.
 fn place<'a>(
     layout: &Layout,
     blocks: impl Iterator<Item = &'a Piece>,
@@ -51,14 +56,12 @@ fn place<'a>(
     Some(())
 }
 
-/// Clears the addresses whose blocks are cheapest to move. It takes no mapping.
-pub(super) fn clear_window(layout: &Layout) -> Option<Draft> {
+/// Each piece that starts a window of holes and of movable blocks up to `largest`, with the price of
+/// moving those once.
+fn windows(layout: &Layout, largest: Bytes) -> Vec<(f64, usize)> {
     let pieces = &layout.pieces;
-    (layout.free >= layout.size).then_some(())?;
-    let largest_hole = layout.holes().map(|(_, hole)| hole.size()).max()?;
     let can_clear =
-        |it: &Piece| it.kind == Kind::Hole || it.kind == Kind::Movable && it.extent.size() <= largest_hole;
-
+        |it: &Piece| it.kind == Kind::Hole || it.kind == Kind::Movable && it.extent.size() <= largest;
     let mut starts = Vec::new();
     let (mut end, mut blocks, mut bytes) = (0, 0, 0);
     for (start, first) in pieces.iter().enumerate() {
@@ -78,10 +81,20 @@ pub(super) fn clear_window(layout: &Layout) -> Option<Draft> {
             (blocks, bytes) = (blocks - 1, bytes - first.extent.size());
         }
     }
-    (!starts.is_empty()).then_some(())?;
+    starts
+}
 
-    let all_holes: BTreeSet<Hole> =
-        layout.holes().map(|(index, hole)| (hole.size(), hole.start, index)).collect();
+fn all_holes(layout: &Layout) -> BTreeSet<Hole> {
+    layout.holes().map(|(index, hole)| (hole.size(), hole.start, index)).collect()
+}
+
+/// Clears the addresses whose blocks are cheapest to move. It takes no mapping.
+pub(super) fn clear_window(layout: &Layout) -> Option<Draft> {
+    let pieces = &layout.pieces;
+    (layout.free >= layout.size).then_some(())?;
+    let starts = windows(layout, layout.largest_hole);
+    (!starts.is_empty()).then_some(())?;
+    let all_holes = all_holes(layout);
     best_of(layout, starts, |start| {
         let window = Extent::at(pieces[start].extent.start, layout.size);
         let inside = start..start + pieces[start..].partition_point(|piece| piece.extent.start < window.end);
@@ -96,16 +109,46 @@ pub(super) fn clear_window(layout: &Layout) -> Option<Draft> {
     })
 }
 
+/// Slides a run, except for the blocks that fit a hole elsewhere: each of those adds its own bytes to the
+/// span, so the run is shorter. It only improves on a plain slide, so huge layouts go without.
+pub(super) fn thin_and_slide(layout: &Layout) -> Option<Draft> {
+    (layout.free >= layout.size && layout.pieces.len() <= MOST_PIECES_TO_THIN).then_some(())?;
+    let all_holes = all_holes(layout);
+    best_of(layout, windows(layout, Bytes::MAX), |start| {
+        let window = Extent::at(layout.pieces[start].extent.start, layout.size);
+        let (mut holes, mut draft) = (all_holes.clone(), Draft::default());
+        let mut packer = Packer::new(layout, window.start);
+        for (index, piece) in layout.pieces.iter().enumerate().skip(start) {
+            let is_outside = |&(size, start, _): &Hole| !Extent::at(start, size).overlaps(window);
+            let as_hole = (piece.extent.size(), piece.extent.start, index);
+            match piece.kind {
+                Kind::Movable
+                    if place(layout, [piece].into_iter(), &mut holes, is_outside, &mut draft).is_some() => {}
+                Kind::Movable => draft.moves.extend(packer.push(layout, piece.span, piece.extent)),
+                // A hole beyond the window is there to be swallowed only if no block has been put in it.
+                Kind::Hole if holes.remove(&as_hole) || !is_outside(&as_hole) => draft.holes.push(index),
+                Kind::Hole | Kind::Gap | Kind::Fixed => break,
+            }
+            let hole = Extent { start: packer.cursor, end: piece.extent.end };
+            if hole.size() >= layout.size {
+                return Some(Draft { in_place: Some(hole), micros: draft.micros + packer.micros, ..draft });
+            }
+        }
+        None
+    })
+}
+
 /// Empties the chunks that are cheapest to empty, into the holes of other partly used ones.
-pub(super) fn empty_chunks(layout: &Layout) -> Option<Draft> {
+pub(super) fn empty_chunks(layout: &Layout, clusters: &[Cluster]) -> Option<Draft> {
     let wanted = layout.deficit().div_ceil(layout.chunk);
     (layout.supply.remap && wanted > 0).then_some(())?;
-    let clusters = layout.clusters();
     let price = |at: usize| {
         layout.prices.copying(clusters[at].blocks, clusters[at].used) / f64::from(clusters[at].slots.count())
     };
-    let mut order: Vec<_> =
-        (0..clusters.len()).filter(|&at| clusters[at].is_movable).map(|at| (price(at), at)).collect();
+    let can_empty =
+        |&at: &usize| clusters[at].is_movable && clusters[at].largest_block <= layout.largest_hole;
+    let mut order: Vec<_> = (0..clusters.len()).filter(can_empty).map(|at| (price(at), at)).collect();
+    (!order.is_empty()).then_some(())?;
     order.sort_by(|a, b| a.0.total_cmp(&b.0));
 
     let mut holes = BTreeSet::from_iter(clusters.iter().flat_map(|cluster| {

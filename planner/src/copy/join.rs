@@ -10,10 +10,9 @@ use crate::arena::Backing;
 use crate::units::{Bytes, Extent, Slot, Slots};
 use crate::window::Evict;
 
-pub(super) fn draft(layout: &Layout) -> Option<Draft> {
+pub(super) fn draft(layout: &Layout, mut clusters: Vec<Cluster>) -> Option<Draft> {
     (layout.supply.remap && layout.space.rules.late_unmap && layout.deficit() > 0).then_some(())?;
     let stranded = |cluster: &Cluster| cluster.slots.extent(layout.chunk).size() - cluster.used;
-    let mut clusters = layout.clusters();
     clusters.retain(|cluster| cluster.is_movable && stranded(cluster) > 0);
     let used_per_gain = |cluster: &Cluster| cluster.used as f64 / stranded(cluster) as f64;
     clusters.sort_by(|a, b| used_per_gain(a).total_cmp(&used_per_gain(b)));

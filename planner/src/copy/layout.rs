@@ -34,6 +34,7 @@ pub(super) struct Cluster {
     pub(super) pieces: Range<usize>,
     pub(super) blocks: u64,
     pub(super) used: Bytes,
+    pub(super) largest_block: Bytes,
     pub(super) is_movable: bool,
 }
 
@@ -47,6 +48,7 @@ pub(super) struct Layout<'a> {
     pub(super) size: Bytes,
     pub(super) pieces: Vec<Piece>,
     pub(super) free: Bytes,
+    pub(super) largest_hole: Bytes,
     /// The chunks that could back a gap, before any copying.
     pub(super) loose_chunks: u64,
 }
@@ -74,13 +76,25 @@ impl<'a> Layout<'a> {
             }
         }
         let (chunk, prices) = (arena.chunk_size(), space.rules.prices);
-        let mut layout = Self { space, arena, prices, supply, chunk, size, pieces, free: 0, loose_chunks: 0 };
-        let (mut free, mut loose) = (0, u64::from(supply.spare + supply.growth));
+        let mut layout = Self {
+            space,
+            arena,
+            prices,
+            supply,
+            chunk,
+            size,
+            pieces,
+            free: 0,
+            largest_hole: 0,
+            loose_chunks: 0,
+        };
+        let (mut free, mut largest, mut loose) = (0, 0, u64::from(supply.spare + supply.growth));
         for (_, hole) in layout.holes() {
             free += hole.size();
+            largest = hole.size().max(largest);
             loose += layout.loose_in(hole);
         }
-        (layout.free, layout.loose_chunks) = (free, loose);
+        (layout.free, layout.largest_hole, layout.loose_chunks) = (free, largest, loose);
         layout
     }
 
@@ -119,7 +133,14 @@ impl<'a> Layout<'a> {
         {
             if piece.extent.start >= end {
                 let slots = piece.extent.touched_slots(self.chunk);
-                clusters.push(Cluster { slots, pieces: index..index, blocks: 0, used: 0, is_movable: true });
+                clusters.push(Cluster {
+                    slots,
+                    pieces: index..index,
+                    blocks: 0,
+                    used: 0,
+                    largest_block: 0,
+                    is_movable: true,
+                });
             }
             let Some(cluster) = clusters.last_mut() else { continue };
             if piece.extent.end > end {
@@ -129,6 +150,7 @@ impl<'a> Layout<'a> {
             cluster.pieces.end = index + 1;
             cluster.blocks += 1;
             cluster.used += piece.extent.size();
+            cluster.largest_block = cluster.largest_block.max(piece.extent.size());
             cluster.is_movable &= piece.kind == Kind::Movable;
         }
         clusters
