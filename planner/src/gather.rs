@@ -1,11 +1,29 @@
 //! Questions with no particular request: how much could be had, and how to gather what is free.
 
-use crate::plan::Plan;
+use std::borrow::Cow;
+
+use crate::cost::Cost;
 use crate::route::Route;
 use crate::space::Space;
 use crate::timeline::StreamId;
 use crate::units::{ALIGNMENT, ArenaId, Bytes, PoolId};
 use crate::window::{Standing, Survey};
+
+/// A span to make with no growth and no other stream's busy bytes, and by what means.
+#[derive(Clone, Copy, Debug)]
+pub struct Gathering {
+    arena: ArenaId,
+    stream: StreamId,
+    /// How large.
+    pub size: Bytes,
+    remap: bool,
+    copy: bool,
+}
+
+impl Gathering {
+    /// With late unmap off, it takes a stage each to copy, vacate, wait, unmap and map.
+    pub const MOST_STAGES: usize = 16;
+}
 
 /// The greatest size in `low..=high`, to within `grain`, for which `works` holds. It is taken to
 /// hold for `low`.
@@ -44,44 +62,70 @@ impl Space {
         )
     }
 
-    /// The largest span that remapping and copying can make for `stream`, without growing and by a
-    /// plan that `affordable` accepts. `None` if that is no larger than what it has.
+    /// The largest span that can be made for `stream` without growing, at a cost that `affordable`
+    /// accepts. `None` if that is no larger than what it has.
     pub fn gatherable(
         &self,
-        id: ArenaId,
+        arena: ArenaId,
         stream: StreamId,
         may_copy: bool,
-        affordable: impl Fn(&Plan) -> bool,
-    ) -> Option<Bytes> {
-        let arena = self.arena(id);
-        let works = |size, may_copy| match self.route_gather(id, stream, size, may_copy) {
-            Route::Room(plan) | Route::Prepare(plan) => affordable(&plan),
-            Route::HostWait(_) => true,
-            Route::Exhausted => false,
-        };
-        let at_once = arena.largest_free(stream);
-        let mut size = greatest(at_once, arena.free_bytes(), ALIGNMENT, |size| works(size, false));
-        if may_copy && self.may_copy_in(id) {
+        affordable: impl Fn(&Cost) -> bool,
+    ) -> Option<Gathering> {
+        let books = self.arena(arena);
+        let mut best = None;
+        // A budget may cover a small copy and not the remapping that would otherwise come first.
+        for (remap, copy) in [(true, false), (true, true), (false, true)] {
+            if copy && !(may_copy && self.may_copy_in(arena)) {
+                break;
+            }
+            let of = |size| Gathering { arena, stream, size, remap, copy };
+            let so_far = best.map_or(books.largest_free(stream), |it: Gathering| it.size);
             // Each try plans a copy, and the last few bytes are not worth a dozen more.
-            size = greatest(size, arena.free_bytes(), arena.chunk_size() / 16, |size| works(size, true));
+            let grain = if copy { books.chunk_size() / 16 } else { ALIGNMENT };
+            let works = |size| self.cost_of(of(size)).is_some_and(|cost| affordable(&cost));
+            let size = greatest(so_far, books.free_bytes(), grain, works);
+            best = if size > so_far { Some(of(size)) } else { best };
         }
-        (size > at_once).then_some(size)
+        best
     }
 
-    /// The next thing to do towards a span of `size`, with no growth and no other stream's busy bytes.
-    pub fn route_gather(&self, id: ArenaId, stream: StreamId, size: Bytes, may_copy: bool) -> Route {
+    /// The cost of all its stages, if it comes to an end.
+    fn cost_of(&self, gathering: Gathering) -> Option<Cost> {
+        let chunk = self.arena(gathering.arena).chunk_size();
+        let (mut space, mut cost) = (Cow::Borrowed(self), Cost::default());
+        for _ in 0..Gathering::MOST_STAGES {
+            match space.route_gather(gathering, true) {
+                Route::Room(plan) => {
+                    cost += plan.cost(chunk);
+                    return Some(cost);
+                }
+                Route::Prepare(plan) => {
+                    cost += plan.cost(chunk);
+                    space.to_mut().rehearse(&plan);
+                }
+                Route::HostWait(marks) => marks.iter().for_each(|mark| space.to_mut().finish(mark)),
+                Route::Exhausted => break,
+            }
+        }
+        None
+    }
+
+    /// The next stage of a gathering.
+    pub fn route_gather(&self, gathering: Gathering, may_copy: bool) -> Route {
+        let Gathering { arena: id, stream, size, remap, copy } = gathering;
         if let Some(plan) = self.plan_sweep(id, stream, false).filter(|_| !self.rules.late_unmap) {
             return Route::Prepare(plan);
         }
         let arena = self.arena(id);
-        let supply = self.supply(id, size, 0);
+        let mut supply = self.supply(id, size, 0);
+        supply.remap &= remap;
         let survey = Survey::new(self, arena, stream, Standing::Finished, self.full_depth(arena, size));
         let departures = self.departure_waits(id);
         match survey.choose(size, supply) {
             Some(window) if self.rules.late_unmap => Route::Room(survey.back(id, window, supply)),
             Some(window) => self.complete_without_aliases(&survey, id, window, supply),
             None if !self.rules.late_unmap && !departures.is_empty() => Route::HostWait(departures),
-            None if may_copy && self.may_copy_in(id) => {
+            None if copy && may_copy && self.may_copy_in(id) => {
                 self.route_copy(id, stream, size, supply, Standing::Finished).unwrap_or(Route::Exhausted)
             }
             None => Route::Exhausted,

@@ -34,6 +34,7 @@ mod window;
 
 pub use arena::{Arena, Backing, BlockFlags, BrokenInvariant, Span, State, Ties, Use};
 pub use cost::{Cost, Prices};
+pub use gather::Gathering;
 pub use plan::{Move, Plan, Step};
 pub use policy::Policy;
 pub use predictor::{Evidence, Verdict};

@@ -1,6 +1,6 @@
 //! Making room on request, and reporting on it.
 
-use vmheap_planner::{Bytes, Cost, Plan, Route, Space, StreamId};
+use vmheap_planner::{Bytes, Cost, Gathering, Route, Space, StreamId};
 
 use super::allocate::total_of;
 use super::earmark::{Prepared, prepare};
@@ -10,9 +10,6 @@ use crate::compaction::{Budget, Cause, Compaction};
 use crate::error::Result;
 use crate::event::EventKind;
 use crate::stats::Work;
-
-/// With late unmap off, gathering takes a round each to vacate, wait, unmap, copy and map.
-const GATHER_ROUNDS: usize = 16;
 
 /// What a report compares with.
 #[derive(Clone, Copy)]
@@ -146,15 +143,14 @@ impl Session<'_> {
 
     fn gather(&mut self, client: Client) -> Result<()> {
         let (arena, space) = (client.pool.large(), &self.books.space);
-        let is_affordable =
-            |plan: &Plan| self.budget.covers(&plan.cost(space.rules.large_chunk), &space.rules.prices);
-        let Some(size) = space.gatherable(arena, client.stream, self.may_copy(), is_affordable) else {
+        let is_affordable = |cost: &Cost| self.budget.covers(cost, &space.rules.prices);
+        let Some(gathering) = space.gatherable(arena, client.stream, self.may_copy(), is_affordable) else {
             return Ok(());
         };
-        for _ in 0..GATHER_ROUNDS {
+        for _ in 0..Gathering::MOST_STAGES {
             self.admit(client.pool)?;
-            let outcome = match self.books.space.route_gather(arena, client.stream, size, self.may_copy()) {
-                Route::Room(plan) => return self.carry_out(&plan, size).map(drop),
+            let outcome = match self.books.space.route_gather(gathering, self.may_copy()) {
+                Route::Room(plan) => return self.carry_out(&plan, gathering.size).map(drop),
                 Route::Prepare(plan) => self.carry_out(&plan, 0)?,
                 Route::HostWait(marks) => self.host_wait(&marks).map(|()| Outcome::Done)?,
                 Route::Exhausted => break,
