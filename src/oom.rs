@@ -62,9 +62,12 @@ pub enum Remedy {
     SmallerChunks,
     /// Graphs keep memory that would be enough.
     DropGraphs,
+    /// There is memory enough, but no stretch of the pool's addresses that large. The process's limit cut
+    /// them short, or it has many pools, or blocks are scattered all over them.
+    MoreAddresses,
     /// A larger device or limit, or fewer live blocks.
     MoreCapacity {
-        /// About how much more.
+        /// How much more would do.
         bytes: u64,
     },
 }
@@ -120,6 +123,7 @@ impl fmt::Display for Remedy {
             Self::MovableBlocks => "movable blocks, unpinned and with compaction allowed",
             Self::SmallerChunks => "smaller chunks (FLAGS_vmm_chunk_size_in_mb)",
             Self::DropGraphs => "dropping graphs, or putting their pools to sleep",
+            Self::MoreAddresses => "more addresses: a higher limit (ulimit -v), fewer pools, or a fresh pool",
             Self::MoreCapacity { bytes } => return write!(f, "about {:.2} more capacity", ByteSize(*bytes)),
         })
     }

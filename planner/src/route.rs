@@ -105,7 +105,7 @@ impl Space {
         Route::Prepare(plan)
     }
 
-    fn lenders(&self, borrower: ArenaId) -> impl Iterator<Item = ArenaId> {
+    pub(crate) fn lenders(&self, borrower: ArenaId) -> impl Iterator<Item = ArenaId> {
         let others = self.arenas().filter(move |&(id, arena)| id != borrower && arena.held_bytes() > 0);
         others.map(|(id, _)| id).filter(|_| self.rules.remap)
     }

@@ -4,9 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::arena::State;
+use crate::route::Request;
 use crate::space::{BlockId, Space};
 use crate::timeline::StreamId;
-use crate::units::{Bytes, PoolId, SpanId};
+use crate::units::{ArenaId, Bytes, PoolId, SpanId};
+use crate::window::{Depth, Standing, Supply, Survey};
 
 /// How many obstacles are named.
 const NAMED: usize = 8;
@@ -42,6 +44,33 @@ pub struct Shortage {
 }
 
 impl Space {
+    /// How much more the heap would have to be allowed to reserve for `request` to succeed. `None` if no
+    /// amount would do, since the pool has no window of addresses that large.
+    pub fn shortfall(&self, request: Request) -> Option<Bytes> {
+        let Request { stream, size, ceiling, .. } = request;
+        let reach = if self.capturing { Standing::Finished } else { Standing::Busy };
+        let in_arena = |id: ArenaId| {
+            let (arena, supply) = (self.arena(id), self.utmost_supply(id, ceiling));
+            let survey = Survey::new(self, arena, stream, reach, Depth::Full);
+            let mut chunks =
+                survey.choose(size, Supply { growth: u32::MAX, allowed: 0, ..supply })?.must_create;
+            if request.may_copy && self.may_copy_in(id) {
+                // If copying can gather the free bytes at all, it gathers all but two chunks of them.
+                let unused = arena.held_bytes() - arena.live_bytes();
+                let least = size.saturating_sub(unused).div_ceil(arena.chunk_size()) as u32;
+                let is_enough =
+                    |&growth: &u32| self.copying_reaches(id, stream, size, Supply { growth, ..supply });
+                chunks =
+                    (least.max(supply.growth + 1)..chunks.min(least + 3)).find(is_enough).unwrap_or(chunks);
+            }
+            let lent: Bytes = self.lenders(id).map(|lender| self.sheddable(lender)).sum();
+            let wanted = self.reserved() - lent + u64::from(chunks) * arena.chunk_size();
+            Some(wanted.saturating_sub(self.rules.capacity.min(ceiling)))
+        };
+        let fallback = request.arena.is_small().then(|| request.arena.pool().large());
+        [request.arena].into_iter().chain(fallback).filter_map(in_arena).min()
+    }
+
     /// Accounts for all reserved memory, as `stream` sees it from `pool`.
     pub fn shortage(&self, pool: PoolId, stream: StreamId) -> Shortage {
         let largest_free = pool.arenas().map(|id| self.arena(id).largest_free(stream)).into_iter().max();

@@ -1,7 +1,7 @@
 //! Running out of memory: saying why, and remembering the answer.
 
 use smallvec::SmallVec;
-use vmheap_planner::{ALIGNMENT, PoolId, StreamId};
+use vmheap_planner::{ALIGNMENT, PoolId, Request, StreamId};
 
 use super::Session;
 use super::allocate::total_of;
@@ -36,24 +36,31 @@ impl Session<'_> {
         let headroom = if was_refused { 0 } else { space.headroom() };
         let unused = headroom + shortage.free - shortage.private;
         let is_fragmented = requested <= unused;
-        let is_stranded = is_fragmented && shortage.stranded > 0 && space.rules.remap;
         let is_all_movable = self.may_copy() && shortage.fixed == 0 && space.may_copy_in(client.pool.large());
-        let reachable = match is_all_movable {
-            true => unused.min(requested.saturating_sub(space.rules.large_chunk)),
-            false => space.available(client.pool, client.stream, client.ceiling, false),
-        };
-        let lacking = requested.saturating_sub(reachable).max(ALIGNMENT);
+        let shortfall = space.shortfall(Request {
+            arena: space.arena_for(client.pool, requested),
+            stream: client.stream,
+            size: requested,
+            ceiling: client.ceiling,
+            may_copy: self.may_copy(),
+        });
+        let lacks_addresses = shortfall.is_none() && is_fragmented;
+        let lacking = shortfall.unwrap_or(requested.saturating_sub(unused));
+        let is_frozen = space.arena(client.pool.large()).is_frozen();
+        let is_stranded = is_fragmented && !lacks_addresses && shortage.stranded > 0 && space.rules.remap;
+        let graphs_keep = shortage.private + shortage.awaiting;
         let remedies = [
+            (lacks_addresses, Remedy::MoreAddresses),
             (was_refused, Remedy::FreeTheDevice),
             (space.capturing && requested <= unused + shortage.awaiting, Remedy::EndTheCapture),
             (is_fragmented && !space.rules.remap, Remedy::EnableRemapping),
             (is_stranded && !is_all_movable, Remedy::MovableBlocks),
             (is_stranded && space.rules.large_chunk > space.rules.small_chunk, Remedy::SmallerChunks),
             (
-                !self.books.graphs.is_empty() && lacking <= shortage.private + shortage.awaiting,
+                !self.books.graphs.is_empty() && (lacking <= graphs_keep || is_fragmented && is_frozen),
                 Remedy::DropGraphs,
             ),
-            (true, Remedy::MoreCapacity { bytes: lacking }),
+            (!lacks_addresses, Remedy::MoreCapacity { bytes: lacking.max(ALIGNMENT) }),
         ];
         let obstacles = shortage.obstacles.iter().map(|it| Obstacle {
             address: self.books.address_of(it.block),
