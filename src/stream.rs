@@ -33,7 +33,10 @@ struct Inner {
 
 /// A point in a stream's work, from [`Stream::fence`].
 #[derive(Clone, Debug)]
-pub struct Fence(pub(crate) Event);
+pub struct Fence {
+    event: Event,
+    process: Process,
+}
 
 impl Stream {
     pub(crate) fn new(queue: Queue, eager: bool) -> Self {
@@ -51,12 +54,13 @@ impl Stream {
     /// Marks the work queued so far. Fails while the stream is being captured.
     pub fn fence(&self) -> Result<Fence> {
         self.ensure_same_process()?;
-        Ok(Fence(self.record()?))
+        Ok(Fence { event: self.record()?, process: self.0.process })
     }
 
     /// Makes later work on this stream wait, on the device, for `fence`.
     pub fn wait(&self, fence: &Fence) -> Result<()> {
-        self.while_alive(|| self.0.queue.wait(&fence.0))
+        let event = fence.event()?;
+        self.while_alive(|| self.0.queue.wait(event))
     }
 
     /// Blocks until the work queued so far has completed.
@@ -232,11 +236,15 @@ impl Eq for Stream {}
 impl Fence {
     /// Whether the work before it has completed.
     pub fn is_complete(&self) -> Result<bool> {
-        Ok(self.0.is_complete()?)
+        Ok(self.event()?.is_complete()?)
     }
 
     /// Blocks until the work before it has completed.
     pub fn synchronize(&self) -> Result<()> {
-        Ok(self.0.synchronize()?)
+        Ok(self.event()?.synchronize()?)
+    }
+
+    fn event(&self) -> Result<&Event> {
+        if self.process.is_current() { Ok(&self.event) } else { Err(Error::Forked) }
     }
 }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use super::model::Queues;
 use super::{Address, Backend, Device, Driver, Handle};
@@ -36,6 +37,7 @@ fn failure(call: &'static str) -> impl Fn(Errno) -> DriverError {
         let hint = match (call, errno) {
             ("memfd_create", Errno::MFILE | Errno::NFILE) => "; raise the limit on open files (ulimit -n)",
             ("mmap", Errno::NOMEM) => "; raise vm.max_map_count or the address space limit (ulimit -v)",
+            ("ftruncate", Errno::FBIG) => "; host memory is a file, so raise its size limit (ulimit -f)",
             _ => "",
         };
         DriverError::failed(call, errno.raw_os_error(), format!("{errno}{hint}"))
@@ -93,7 +95,10 @@ impl Driver for Host {
         if let Some(chunk) = ranges.vacant.get_mut(&size).and_then(Vec::pop) {
             return Ok(chunk);
         }
-        ftruncate(&self.file, ranges.end + size).map_err(failure("ftruncate"))?;
+        // Past the limit the kernel does not just refuse: it kills the process.
+        let is_allowed = getrlimit(Resource::Fsize).current.is_none_or(|most| ranges.end + size <= most);
+        let grown = if is_allowed { ftruncate(&self.file, ranges.end + size) } else { Err(Errno::FBIG) };
+        grown.map_err(failure("ftruncate"))?;
         ranges.end += size;
         Ok(Handle(ranges.end - size))
     }
