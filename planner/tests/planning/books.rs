@@ -1,0 +1,139 @@
+//! Books with a given layout.
+
+use proptest::test_runner::{Config, RngSeed};
+use vmheap_planner::check::check;
+use vmheap_planner::{
+    ArenaId, BlockFlags, BlockId, Bytes, Cost, Extent, Plan, Policy, Prices, Request, Route, Rules, Slot,
+    Slots, Space, State, Step, StreamId,
+};
+
+/// Layouts are written in these.
+pub const UNIT: Bytes = 4 << 20;
+pub const CHUNK: Bytes = 4 * UNIT;
+pub const LARGE: ArenaId = ArenaId(1);
+pub const OURS: StreamId = StreamId(0);
+pub const THEIRS: StreamId = StreamId(1);
+
+/// A fixed seed and `cases` cases. To hunt for bugs, set `PROPTEST_CASES` and `PROPTEST_RNG_SEED`.
+pub fn trials(cases: u32) -> Config {
+    let is_set = |name| std::env::var_os(name).is_some();
+    let from_env = Config::default();
+    Config {
+        cases: if is_set("PROPTEST_CASES") { from_env.cases } else { cases },
+        rng_seed: if is_set("PROPTEST_RNG_SEED") { from_env.rng_seed } else { RngSeed::Fixed(1) },
+        failure_persistence: None,
+        ..from_env
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Fixed,
+    Movable,
+    Free,
+    Gap,
+}
+
+pub fn plan(steps: &[Step]) -> Plan {
+    Plan { arena: LARGE, stream: OURS, steps: steps.to_vec() }
+}
+
+#[derive(Clone)]
+pub struct Books {
+    pub space: Space,
+    /// By address, when they were made.
+    pub blocks: Vec<BlockId>,
+}
+
+impl Books {
+    /// From words such as `U2 M1 F1 G4`: fixed, movable, free and gap, in units.
+    pub fn drawn(text: &str) -> Self {
+        let part = |word: &str| {
+            let kinds = [('U', Kind::Fixed), ('M', Kind::Movable), ('F', Kind::Free), ('G', Kind::Gap)];
+            let (_, kind) = kinds.into_iter().find(|it| word.starts_with(it.0)).unwrap();
+            (kind, word[1..].parse::<u64>().unwrap() * UNIT)
+        };
+        Self::new(&text.split_whitespace().map(part).collect::<Vec<_>>())
+    }
+
+    /// A full device with eight times as many addresses. Gaps are whole chunks, and the rest of the last
+    /// chunk is free.
+    pub fn new(parts: &[(Kind, Bytes)]) -> Self {
+        let (mut end, mut slots, mut blocks) = (0, Vec::new(), Vec::new());
+        for &(kind, size) in parts {
+            let extent = Extent::at(end, size);
+            end = extent.end;
+            slots.extend(extent.touched_slots(CHUNK).iter().filter(|_| kind != Kind::Gap));
+            match kind {
+                Kind::Fixed => blocks.push((extent, BlockFlags::empty())),
+                Kind::Movable => blocks.push((extent, BlockFlags::MOVABLE)),
+                Kind::Free | Kind::Gap => {}
+            }
+        }
+        slots.dedup();
+        let rules = Rules {
+            capacity: slots.len() as u64 * CHUNK,
+            small_chunk: 2 << 20,
+            large_chunk: CHUNK,
+            small_limit: 0,
+            remap: true,
+            late_unmap: true,
+            prices: Prices::default(),
+        };
+        let mut space = Space::new(rules, Policy::new(0.0));
+        assert_eq!([space.add_stream(), space.add_stream()], [OURS, THEIRS]);
+        space.open_arena(LARGE, (slots.len() as u32 * 8).max(end.div_ceil(CHUNK) as u32));
+        for slot in slots {
+            space.rehearse(&plan(&[
+                Step::Create,
+                Step::Map { slot, twin: None },
+                Step::Settle(Slots::at(slot, 1)),
+            ]));
+        }
+        let take =
+            |(extent, flags): (Extent, _)| space.take_at(LARGE, OURS, extent.start, extent.size(), flags);
+        let blocks = blocks.into_iter().map(take).collect();
+        Self { space, blocks }
+    }
+
+    pub fn free_spans(&self) -> Vec<Extent> {
+        let spans = self.space.arena(LARGE).spans().map(|(_, span)| span);
+        spans.filter(|span| matches!(span.state, State::Free(_))).map(|span| span.extent()).collect()
+    }
+
+    /// Follows routes, checking each plan, until there is room for `size`. Returns what that cost.
+    pub fn make_room(&mut self, size: Bytes) -> Option<Cost> {
+        let mut cost = Cost::default();
+        for _ in 0..32 {
+            if self.space.arena(LARGE).largest_free(OURS) >= size {
+                return Some(cost);
+            }
+            let request = Request { arena: LARGE, stream: OURS, size, ceiling: Bytes::MAX, may_copy: true };
+            let (plan, room) = match self.space.route(request) {
+                Route::Room(plan) => (plan, size),
+                Route::Prepare(plan) => (plan, 0),
+                Route::HostWait(marks) => {
+                    marks.iter().for_each(|mark| self.space.finish(mark));
+                    continue;
+                }
+                Route::Exhausted => {
+                    assert_eq!(cost.copies, 0, "blocks moved in vain");
+                    return None;
+                }
+            };
+            check(&self.space, &plan, room).unwrap();
+            cost += plan.cost(CHUNK);
+            self.space.rehearse(&plan);
+            self.space.validate().unwrap();
+        }
+        panic!("the routes go round in circles");
+    }
+}
+
+pub fn slots(start: u32, count: u32) -> Slots {
+    Slots::at(Slot(start), count)
+}
+
+pub fn units(start: u64, count: u64) -> Extent {
+    Extent::at(start * UNIT, count * UNIT)
+}

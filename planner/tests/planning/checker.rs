@@ -1,0 +1,209 @@
+//! The checker rejects each kind of wrong plan, at the step that is wrong, and accepts its nearest right one.
+
+use vmheap_planner::Step::{Claim, Create, Release, Settle, Shift, Unmap, Vacate, Wait};
+use vmheap_planner::check::{Fault, Rejection, check};
+use vmheap_planner::{BlockFlags, Mark, Move, PoolId, Slot, Step};
+
+use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, slots, units};
+
+#[track_caller]
+fn accepts(books: &Books, steps: &[Step]) {
+    assert_eq!(check(&books.space, &plan(steps), 0), Ok(()));
+}
+
+/// Its last step is the wrong one.
+#[track_caller]
+fn rejects(books: &Books, steps: &[Step], fault: Fault) {
+    assert_eq!(check(&books.space, &plan(steps), 0), Err(Rejection { step: steps.len() - 1, fault }));
+}
+
+fn alias(slot: u32, twin: u32) -> Step {
+    Step::Map { slot: Slot(slot), twin: Some(Slot(twin)) }
+}
+
+fn map_spare(slot: u32) -> Step {
+    Step::Map { slot: Slot(slot), twin: None }
+}
+
+/// Moves a block to the unit `to`, in pieces of `piece` units.
+fn motion(books: &Books, block: usize, to: u64, piece: u64) -> Move {
+    let block = books.blocks[block];
+    Move { block: block.span, from: books.space.block(block).extent(), to: to * UNIT, piece: piece * UNIT }
+}
+
+/// Has the other stream use some free units, and returns that work.
+fn use_elsewhere(books: &mut Books, start: u64, count: u64) -> Mark {
+    books.space.share();
+    books.space.apply(LARGE, THEIRS, &Claim(units(start, count)));
+    let block = books.space.take_at(LARGE, THEIRS, start * UNIT, count * UNIT, BlockFlags::empty());
+    books.space.free(block);
+    books.space.timeline.close(THEIRS)
+}
+
+#[test]
+fn chunks_must_exist_and_fit_the_capacity() {
+    let mut books = Books::drawn("F4");
+    rejects(&books, &[Create], Fault::ExceedsCapacity);
+    rejects(&books, &[Release], Fault::NoSuchChunk);
+    rejects(&books, &[map_spare(1)], Fault::NoSuchChunk);
+    rejects(&books, &[alias(1, 2)], Fault::NoSuchChunk);
+    rejects(&books, &[alias(1, 0), alias(2, 1)], Fault::NoSuchChunk);
+    rejects(&books, &[alias(1, 0), Unmap(Slot(1)), Release], Fault::NoSuchChunk);
+    rejects(&books, &[Vacate(slots(0, 1)), Unmap(Slot(0)), Release, Create, Create], Fault::ExceedsCapacity);
+    books.space.rules.capacity += CHUNK;
+    accepts(&books, &[Create, map_spare(1), Settle(slots(1, 1))]);
+    rejects(&books, &[Create, Create], Fault::ExceedsCapacity);
+}
+
+#[test]
+fn only_unmapped_slots_of_the_arena_are_mapped() {
+    let mut books = Books::drawn("F4 U4");
+    accepts(&books, &[alias(15, 0)]);
+    rejects(&books, &[alias(16, 0)], Fault::SlotUnavailable);
+    rejects(&books, &[alias(1, 0)], Fault::SlotUnavailable);
+    books.space.rules.late_unmap = false;
+    rejects(&books, &[alias(2, 0)], Fault::Aliases);
+    accepts(&books, &[Vacate(slots(0, 1)), Unmap(Slot(0)), map_spare(2), Settle(slots(2, 1))]);
+}
+
+#[test]
+fn only_stale_and_finished_slots_are_unmapped() {
+    let mut books = Books::drawn("U4 F4");
+    rejects(&books, &[Unmap(Slot(1))], Fault::UnmapsNonStale);
+    rejects(&books, &[Unmap(Slot(2))], Fault::UnmapsNonStale);
+    let work = use_elsewhere(&mut books, 4, 4);
+    // A wait on the device tells the host nothing.
+    rejects(
+        &books,
+        &[Wait(work), Claim(units(4, 4)), Vacate(slots(1, 1)), Unmap(Slot(1))],
+        Fault::UnmapsInUse,
+    );
+    books.space.rehearse(&plan(&[Vacate(slots(1, 1))]));
+    rejects(&books, &[Unmap(Slot(1))], Fault::UnmapsInUse);
+    books.space.finish(work);
+    accepts(&books, &[Unmap(Slot(1)), Release]);
+}
+
+#[test]
+fn only_free_bytes_are_taken() {
+    let mut books = Books::drawn("M1 F3 U1 F3 U4");
+    accepts(&books, &[Claim(units(1, 3))]);
+    rejects(&books, &[Claim(units(1, 4))], Fault::NotFree);
+    rejects(&books, &[Claim(units(12, 1))], Fault::NotFree);
+    rejects(&books, &[Vacate(slots(1, 1))], Fault::NotFree);
+    rejects(&books, &[Step::Move(motion(&books, 0, 4, 1))], Fault::NotFree);
+    books.space.set_held(books.blocks[2], true);
+    books.space.free(books.blocks[2]);
+    rejects(&books, &[Claim(units(8, 4))], Fault::NotFree);
+}
+
+#[test]
+fn another_streams_bytes_take_a_wait_for_all_their_work() {
+    let mut books = Books::drawn("M1 F7");
+    let earlier = books.space.timeline.close(THEIRS);
+    let work = use_elsewhere(&mut books, 4, 4);
+    let ours = Mark { stream: OURS, ..work };
+    rejects(&books, &[Claim(units(4, 1))], Fault::MissingWait);
+    rejects(&books, &[Wait(earlier), Wait(ours), Claim(units(4, 1))], Fault::MissingWait);
+    rejects(&books, &[Wait(work), Step::Move(motion(&books, 0, 4, 1))], Fault::NotFree);
+    accepts(&books, &[Wait(work), Claim(units(4, 1)), Step::Move(motion(&books, 0, 4, 1))]);
+    // A chunk carries its uses to its next home.
+    rejects(&books, &[alias(2, 1), Vacate(slots(1, 1)), Settle(slots(2, 1))], Fault::MissingWait);
+    accepts(&books, &[alias(2, 1), Vacate(slots(1, 1)), Wait(work), Settle(slots(2, 1))]);
+    books.space.rehearse(&plan(&[Vacate(slots(1, 1))]));
+    rejects(&books, &[Settle(slots(1, 1))], Fault::MissingWait);
+}
+
+#[test]
+fn a_block_used_on_another_stream_takes_a_wait_freed_or_not() {
+    let mut books = Books::drawn("M4 F4");
+    books.space.use_until_now(books.blocks[0], THEIRS);
+    let (work, step) = (books.space.timeline.now(THEIRS), Step::Move(motion(&books, 0, 4, 4)));
+    rejects(&books, &[step], Fault::MissingWait);
+    accepts(&books, &[Wait(work), step]);
+    books.space.free(books.blocks[0]);
+    rejects(&books, &[Claim(units(0, 1))], Fault::MissingWait);
+    rejects(&books, &[Wait(work), Vacate(slots(0, 1))], Fault::NotFree);
+    accepts(&books, &[Wait(work), Claim(units(0, 1)), Vacate(slots(0, 1))]);
+}
+
+#[test]
+fn a_chunk_keeps_one_streams_uses_and_one_home() {
+    let mut books = Books::drawn("U2 F2");
+    books.space.free(books.blocks[0]);
+    rejects(&books, &[alias(1, 0), Settle(slots(1, 1))], Fault::SecondHome);
+    rejects(&books, &[Settle(slots(0, 1))], Fault::SecondHome);
+    rejects(&books, &[Settle(slots(1, 1))], Fault::TouchesUnmapped);
+    use_elsewhere(&mut books, 2, 2);
+    rejects(&books, &[Vacate(slots(0, 1))], Fault::ForgetsUse);
+}
+
+#[test]
+fn blocks_whose_address_is_known_stay() {
+    let books = Books::drawn("U1 M1 F2");
+    let step = Step::Move(motion(&books, 1, 2, 1));
+    accepts(&books, &[step]);
+    rejects(&books, &[Step::Move(motion(&books, 0, 2, 1))], Fault::MovesFixed);
+    rejects(&books, &[alias(1, 0), Shift { from: slots(0, 1), to: Slot(1) }], Fault::MovesFixed);
+    rejects(&books, &[step, step], Fault::MovesFixed);
+    let ties: [fn(&mut Books); 3] = [
+        |books| books.space.set_pinned(books.blocks[1], true),
+        |books| books.space.set_held(books.blocks[1], true),
+        |books| books.space.use_until_freed(books.blocks[1], THEIRS),
+    ];
+    for tie in ties {
+        let mut books = books.clone();
+        tie(&mut books);
+        rejects(&books, &[step], Fault::MovesFixed);
+    }
+}
+
+#[test]
+fn copies_keep_contents() {
+    let books = Books::drawn("F2 M5 F1");
+    accepts(&books, &[Step::Move(motion(&books, 0, 0, 2))]);
+    rejects(&books, &[Step::Move(motion(&books, 0, 0, 3))], Fault::CopyOverlapsItself);
+    rejects(&books, &[Step::Move(motion(&books, 0, 0, 0))], Fault::CopyOverlapsItself);
+    // Sliding up in this order overwrites each piece before it is read.
+    let upwards = plan(&[Step::Move(motion(&books, 0, 3, 1))]);
+    assert_eq!(check(&books.space, &upwards, 0), Err(Rejection { step: 1, fault: Fault::LosesContents }));
+}
+
+#[test]
+fn a_shift_takes_whole_blocks_and_keeps_their_chunks_in_order() {
+    let books = Books::drawn("F2 M5 F1");
+    let shift = Shift { from: slots(0, 2), to: Slot(4) };
+    accepts(&books, &[alias(4, 0), alias(5, 1), shift]);
+    rejects(&books, &[alias(4, 0), shift], Fault::TouchesUnmapped);
+    rejects(&books, &[alias(4, 0), Shift { from: slots(0, 1), to: Slot(4) }], Fault::LosesContents);
+    rejects(&books, &[alias(4, 1), Shift { from: slots(1, 1), to: Slot(4) }], Fault::LosesContents);
+    let swapped = plan(&[alias(4, 1), alias(5, 0), shift]);
+    assert_eq!(check(&books.space, &swapped, 0), Err(Rejection { step: 3, fault: Fault::LosesContents }));
+}
+
+#[test]
+fn captures_and_frozen_pools_only_grow() {
+    let mut books = Books::drawn("M1 F7");
+    books.space.rules.capacity += CHUNK;
+    let growth = [Create, map_spare(2), Settle(slots(2, 1)), Claim(units(1, 11))];
+    let (mut capturing, mut frozen) = (books.clone(), books.clone());
+    capturing.space.capturing = true;
+    frozen.space.set_frozen(PoolId::DEFAULT, true);
+    for books in [&capturing, &frozen] {
+        accepts(books, &growth);
+        rejects(books, &[Vacate(slots(1, 1))], Fault::DisturbsGraph);
+        rejects(books, &[Step::Move(motion(books, 0, 1, 1))], Fault::DisturbsGraph);
+    }
+    let wait = Wait(books.space.timeline.now(THEIRS));
+    accepts(&frozen, &[wait]);
+    rejects(&capturing, &[wait], Fault::DisturbsGraph);
+}
+
+#[test]
+fn the_span_asked_for_must_be_left() {
+    let books = Books::drawn("F1 M1 F2");
+    let slide = plan(&[Step::Move(motion(&books, 0, 0, 1))]);
+    assert_eq!(check(&books.space, &slide, 3 * UNIT), Ok(()));
+    assert_eq!(check(&books.space, &slide, 3 * UNIT + 512), Err(Rejection { step: 1, fault: Fault::NoRoom }));
+    assert_eq!(check(&books.space, &plan(&[]), 3 * UNIT), Err(Rejection { step: 0, fault: Fault::NoRoom }));
+}
