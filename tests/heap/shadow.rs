@@ -14,7 +14,7 @@ use vmheap::{
 };
 
 use self::history::{History, work};
-pub use self::script::{Limit, Op, Setup, Who, ops, setup};
+pub use self::script::{Limit, Op, Setup, Who, ops, setup, size};
 use crate::support::{KIB, rounded};
 
 /// Most sizes are multiples of this, so that a block finds the stamps of those before it.
