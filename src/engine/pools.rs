@@ -137,9 +137,6 @@ impl Session<'_> {
     }
 
     fn trim(&mut self, arenas: &[ArenaId]) -> Result<u64> {
-        if self.books.space.capturing {
-            return Ok(0);
-        }
         self.settle_debts()?;
         self.poll(Poll::All)?;
         arenas.iter().try_fold(0, |released, &arena| {

@@ -99,7 +99,6 @@ impl Session<'_> {
 
     /// Leaves the pool with no unfinished work, and with no chunk or mapping that it can do without.
     fn quiesce(&mut self, pool: PoolId) -> Result<()> {
-        self.settle_debts()?;
         // Replays of graphs are work that the heap never sees.
         self.wait_for_device()?;
         self.host_wait(&self.uses_by_peers(pool))?;
