@@ -131,6 +131,21 @@ fn a_move_is_ordered_on_every_stream_and_the_host_does_not_wait() {
 }
 
 #[test]
+fn room_made_for_one_stream_is_safe_to_take_on_another_or_to_give_back() {
+    for ((strategy, late_unmap), is_trimmed) in Strategy::cases().flat_map(|it| [(it, true), (it, false)]) {
+        let gpu = Gpu::new();
+        let scene = Scene::new(&gpu, strategy, late_unmap);
+        let (heap, taker) = (&scene.heap, scene.heap.new_stream().unwrap());
+        assert!(heap.on(&scene.asker).compact_for(&[scene.request]).unwrap().fits);
+        if is_trimmed {
+            heap.trim().unwrap();
+        }
+        drop(gpu.stamped(heap.on(&taker), scene.request, 99));
+        scene.verify_on(&gpu, &taker);
+    }
+}
+
+#[test]
 fn a_pinned_block_stays_where_it_is() {
     let gpu = Gpu::new();
     let scene = Scene::new(&gpu, Strategy::Slide, true);

@@ -213,3 +213,36 @@ fn once_the_context_is_seen_to_be_lost_every_call_says_so() {
     drop(block);
     assert_eq!(heap.memory_allocated(), 0);
 }
+
+#[test]
+fn a_dropped_graphs_failed_wait_is_made_by_the_next_call_that_needs_its_memory() {
+    for call in ["alloc", "trim", "wake", "restore"] {
+        let gpu = Gpu::new();
+        let (heap, stream) = heap_of(8);
+        let [pool, sleeper] = [(); 2].map(|()| heap.new_pool().unwrap());
+        let _asleep = sleeper.on(&stream).alloc(4 * CHUNK).unwrap();
+        sleeper.sleep(Sleep::DiscardContents).unwrap();
+        let block = pool.on(&stream).alloc(6 * CHUNK).unwrap();
+        let checkpoint = (call == "restore").then(|| pool.checkpoint().unwrap());
+        let (captured, ()) = gpu.capture(&heap.default_pool(), &stream, || gpu.stamp(&stream, &block, 1));
+        captured.graph.keep(&block).unwrap();
+        gpu.launch(captured.executable, gpu.stream());
+        gpu.fail_nth("cuCtxSynchronize", 1, UNKNOWN_ERROR);
+        drop((block, captured));
+        match checkpoint {
+            Some(checkpoint) => gpu.stamp(&stream, &pool.restore(&checkpoint).unwrap()[0], 2),
+            None if call == "alloc" => drop(gpu.stamped(heap.on(&stream), 8 * CHUNK, 2)),
+            None if call == "trim" => assert_eq!(heap.trim().unwrap(), 6 * CHUNK),
+            None => sleeper.wake().unwrap(),
+        }
+    }
+}
+
+#[test]
+fn a_pool_stays_until_its_dropped_graph_has_been_waited_for() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    gpu.fail_from("cuCtxSynchronize", 1, UNKNOWN_ERROR);
+    drop(gpu.capture(&heap.new_pool().unwrap(), &stream, || {}));
+    assert_empty(&gpu, &heap);
+}

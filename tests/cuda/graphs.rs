@@ -182,6 +182,33 @@ fn a_graph_keeps_the_persistent_buffers_that_it_uses() {
 }
 
 #[test]
+fn a_persistent_buffer_in_the_graphs_own_pool_is_not_reused_by_the_capture() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    let pool = heap.new_pool().unwrap();
+    let block = gpu.stamped(pool.on(&stream), CHUNK, 1);
+    let (captured, _output) = gpu.capture(&pool, &stream, || {
+        gpu.verify(&stream, &block.pin(&stream).unwrap(), 1);
+        drop(block);
+        gpu.stamped(heap.on(&stream), CHUNK, 2)
+    });
+    (0..2).for_each(|_| gpu.launch(captured.executable, raw(&stream)));
+}
+
+#[test]
+fn a_graphs_pool_is_neither_remapped_nor_compacted() {
+    let _gpu = Gpu::new();
+    let (heap, stream) = heap_of(3);
+    let pool = heap.new_pool().unwrap();
+    let [low, _block, high] = pool.on(&stream).alloc_movable_batch([CHUNK; 3]).unwrap();
+    let graph = pool.begin_capture(&stream).unwrap().end();
+    drop((low, high));
+    assert_out_of_memory(pool.on(&stream).alloc(2 * CHUNK));
+    drop(graph);
+    pool.on(&stream).alloc(2 * CHUNK).unwrap();
+}
+
+#[test]
 fn a_movable_block_that_a_graph_uses_stays_put() {
     let gpu = Gpu::new();
     let (heap, stream) = heap_of(2);
@@ -207,6 +234,19 @@ fn a_pin_across_the_edge_of_a_capture_follows_the_owners_earlier_work() {
             gpu.capture(&heap.default_pool(), if is_owner_captured { &owner } else { &user }, read);
         gpu.launch(captured.executable, gpu.stream());
     }
+}
+
+#[test]
+fn a_pin_within_a_capture_orders_the_graphs_branches() {
+    let gpu = Gpu::new();
+    let (heap, owner) = heap_of(8);
+    let user = heap.new_stream().unwrap();
+    let (captured, ()) = gpu.capture(&heap.new_pool().unwrap(), &owner, || {
+        gpu.order(raw(&owner), raw(&user));
+        gpu.verify(&user, &gpu.stamped(heap.on(&owner), CHUNK, 1).pin(&user).unwrap(), 1);
+        gpu.order(raw(&user), raw(&owner));
+    });
+    gpu.launch(captured.executable, raw(&owner));
 }
 
 #[test]
@@ -277,6 +317,76 @@ fn a_capture_on_one_thread_survives_whatever_another_does() {
     assert!(heap.needs_compact(&[24 * CHUNK]));
     drop((blocks, _graph, graph_pool, old_pool));
     assert_empty(&gpu, &heap);
+}
+
+#[test]
+fn a_capture_can_take_what_other_streams_finished_with_before_it() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(8);
+    drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 1));
+    gpu.finish_all();
+    let stream = heap.new_stream().unwrap();
+    gpu.capture(&heap.default_pool(), &stream, || gpu.stamped(heap.on(&stream), 8 * CHUNK, 2));
+}
+
+#[test]
+fn what_was_deferred_is_done_when_the_last_capture_ends() {
+    for is_kept_by_a_graph in [true, false] {
+        let gpu = Gpu::new();
+        let (heap, main) = heap_of(8);
+        let (pool, [first, second]) = (heap.default_pool(), [(); 2].map(|()| heap.new_stream().unwrap()));
+        let (block, _other) = (heap.alloc(CHUNK).unwrap(), heap.on(&first).alloc(CHUNK).unwrap());
+        let old_graph = is_kept_by_a_graph.then(|| pool.begin_capture(&main).unwrap().end());
+        let _graphs = gpu.capture(&pool, &first, || {
+            let calls = gpu.calls(DEFERRED_CALLS);
+            let inner = pool.begin_capture(&second).unwrap();
+            match old_graph {
+                Some(graph) => graph.keep(&block).unwrap(),
+                None => block.record_stream(&heap.new_stream().unwrap()).unwrap(),
+            }
+            drop(block);
+            let inner = inner.end();
+            assert_eq!((awaiting(&heap), gpu.calls(DEFERRED_CALLS)), (CHUNK, calls));
+            inner
+        });
+        assert_eq!(awaiting(&heap), 0);
+    }
+}
+
+#[test]
+fn a_capture_leaves_old_mappings_spare_chunks_and_empty_pools_alone() {
+    for is_finished in [true, false] {
+        let gpu = Gpu::new();
+        // Eight slots for large blocks, so that growing soon meets an old mapping.
+        gpu.set_memory(8 * CHUNK).set_address_space(9 * CHUNK);
+        let (heap, stream) = heap_of(8);
+        gpu.set_address_space(GIB).set_taken_by_others(3 * CHUNK);
+        let (empty_pool, other) = (heap.new_pool().unwrap(), heap.new_stream().unwrap());
+        empty_pool.on(&stream).available().unwrap();
+        let [a, b, c, _d, _e] = [1, 2, 3, 4, 5].map(|seed| gpu.stamped(heap.on(&stream), CHUNK, seed));
+        drop((a, c));
+        let _remapped = gpu.stamped(heap.on(&stream), 2 * CHUNK, 6);
+        if is_finished {
+            gpu.finish_all();
+        }
+        poll(&heap);
+        gpu.verify(&stream, &b, 2);
+        drop(b);
+        gpu.capture(&heap.default_pool(), &other, || {
+            let calls = gpu.calls(DEFERRED_CALLS);
+            drop(empty_pool);
+            gpu.set_taken_by_others(0);
+            for size in [3 * CHUNK, 2 * CHUNK] {
+                assert_out_of_memory(heap.alloc(size));
+            }
+            let _last_slot = heap.on(&other).alloc(CHUNK).unwrap();
+            assert_out_of_memory(heap.on(&other).alloc(CHUNK));
+            // The driver gives one chunk of the two.
+            gpu.set_taken_by_others(CHUNK);
+            assert_out_of_memory(heap.new_pool().unwrap().on(&stream).alloc(2 * CHUNK));
+            assert_eq!((heap.trim().unwrap(), gpu.calls(DEFERRED_CALLS)), (0, calls));
+        });
+    }
 }
 
 #[test]

@@ -118,22 +118,34 @@ fn a_wake_takes_its_turn_after_a_sleep() {
 #[test]
 fn a_block_that_is_freed_as_its_pool_dozes_off_can_be_borrowed() {
     let gpu = Gpu::new();
-    let (heap, main) = heap_of(4);
-    let (pool, owner, unseen) = (heap.new_pool().unwrap(), heap.new_stream().unwrap(), gpu.stream());
+    let (heap, main) = heap_of(5);
+    let (pool, unseen) = (heap.new_pool().unwrap(), gpu.stream());
+    let [owner, bystander] = [(); 2].map(|()| heap.new_stream().unwrap());
     let [kept, freed] = [KIB, 3 * CHUNK].map(|size| gpu.stamped(pool.on(&owner), size, 1));
+    let [_stays, goes] = heap.on(&bystander).alloc_batch([KIB; 2]).unwrap();
     gpu.stall(unseen);
     thread::scope(|scope| {
-        scope.spawn(|| pool.sleep(Sleep::SaveContents).unwrap());
+        let sleep = scope.spawn(|| pool.sleep(Sleep::SaveContents).unwrap());
+        let await_host_waits = |count| {
+            while heap.work().host_waits < count && !sleep.is_finished() {
+                thread::yield_now();
+            }
+        };
+        // The sleep waits for the device, then for a free that came meanwhile, and then for the borrowed chunks.
         gpu.wait_until_blocked(1);
+        gpu.stall(raw(&bystander));
+        drop(goes);
+        gpu.resume(unseen);
+        await_host_waits(2);
         gpu.stall(raw(&owner));
         drop(freed);
         scope.spawn(|| gpu.stamped(heap.on(&main), 3 * CHUNK, 2));
-        gpu.wait_until_blocked(2);
-        gpu.resume(unseen);
-        thread::sleep(Duration::from_millis(20));
+        await_host_waits(3);
+        gpu.resume(raw(&bystander));
+        await_host_waits(4);
         gpu.resume_all();
     });
-    assert_eq!(gpu.live().bytes, 3 * CHUNK);
+    assert_eq!(gpu.live().bytes, 4 * CHUNK);
     pool.wake().unwrap();
     gpu.verify(&owner, &kept, 1);
 }

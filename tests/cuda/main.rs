@@ -12,5 +12,6 @@ mod mix;
 mod process;
 mod rig;
 mod sleep;
+mod soak;
 mod stream_kinds;
 mod streams;

@@ -65,3 +65,31 @@ fn the_mappings_kept_are_capped_even_if_no_work_is_ever_seen_to_finish() {
         assert!(work.mapped > CHUNKS + MOST_STALE, "too few remappings to reach the cap: {work:?}");
     }
 }
+
+#[test]
+fn an_old_mapping_in_the_way_is_waited_for() {
+    let gpu = Gpu::new();
+    // Six slots for large blocks, and five chunks.
+    gpu.set_memory(6 * CHUNK).set_address_space(7 * CHUNK);
+    let (heap, stream) = heap_of(6);
+    heap.set_memory_fraction(0.9).unwrap();
+    let [a, b, _c, d, e] = [1, 2, 3, 4, 5].map(|seed| gpu.stamped(heap.on(&stream), CHUNK, seed));
+    drop((a, e));
+    let _first = gpu.stamped(heap.on(&stream), 2 * CHUNK, 6);
+    drop((b, d));
+    let _second = gpu.stamped(heap.on(&stream), 2 * CHUNK, 7);
+    assert_eq!((heap.work().host_waits, heap.work().unmapped), (1, 1));
+}
+
+#[test]
+fn without_late_unmap_no_chunk_has_two_addresses_and_none_leaves_needlessly() {
+    let gpu = Gpu::new();
+    let mut config = config(8);
+    config.late_unmap = false;
+    let heap = heap_with(config);
+    let stream = heap.default_stream();
+    let mut blocks: Vec<_> = (0..8).map(|seed| (gpu.stamped(heap.on(stream), CHUNK, seed), seed)).collect();
+    blocks.retain(|(_, seed)| seed % 2 == 1);
+    let _block = gpu.stamped(heap.on(stream), 2 * CHUNK, 8);
+    assert_eq!((gpu.live().mappings, gpu.live().handles, heap.work().unmapped), (8, 8, 2));
+}

@@ -137,3 +137,16 @@ fn fifty_rounds_of_replaying_in_36_gib_and_churning_in_70() {
     drop((weights, output, captured, pool));
     assert_empty(&gpu, &heap);
 }
+
+#[test]
+fn a_dropped_pool_stays_while_a_graph_keeps_one_of_its_blocks() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    let pool = heap.new_pool().unwrap();
+    let graph = heap.default_pool().begin_capture(&stream).unwrap().end();
+    graph.keep(&pool.on(&stream).alloc(CHUNK).unwrap()).unwrap();
+    pool.sleep(Sleep::DiscardContents).unwrap();
+    drop(pool);
+    drop(graph);
+    assert_empty(&gpu, &heap);
+}

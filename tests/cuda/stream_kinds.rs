@@ -11,13 +11,12 @@ use crate::rig::*;
 fn a_retired_stream_can_be_destroyed_before_its_blocks_are_freed() {
     let gpu = Gpu::new();
     let (heap, main) = heap_of(8);
-    let stream = adopted(&gpu);
+    let (stream, reader) = (adopted(&gpu), heap.new_stream().unwrap());
     let block = gpu.stamped(heap.on(&stream), 6 * CHUNK, 1);
     stream.retire().unwrap();
     gpu.destroy_stream(raw(&stream));
 
     assert!(matches!(stream.wait(&main.fence().unwrap()), Err(Error::RetiredStream)));
-    let reader = heap.new_stream().unwrap();
     gpu.verify(&reader, &block.pin(&reader).unwrap(), 1);
     drop(block);
     drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 2));
@@ -44,14 +43,16 @@ fn an_eager_stream_can_be_destroyed_once_its_blocks_are_freed() {
 #[test]
 fn an_eager_stream_that_misses_its_fence_costs_a_wait_for_the_device() {
     let gpu = Gpu::new();
-    let (heap, main) = heap_of(8);
-    let stream = eager(&gpu);
+    let (heap, _) = heap_of(8);
+    let (stream, newcomer) = (eager(&gpu), heap.new_stream().unwrap());
     let block = gpu.stamped(heap.on(&stream), 6 * CHUNK, 1);
+    heap.alloc(0).unwrap();
     gpu.fail_nth("cuEventRecord", 1, UNKNOWN_ERROR);
     drop(block);
     gpu.destroy_stream(raw(&stream));
+    drop(stream);
 
-    drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 2));
+    drop(gpu.stamped(heap.on(&newcomer), 8 * CHUNK, 2));
     assert_eq!(gpu.calls("cuCtxSynchronize"), 1);
 }
 
@@ -67,18 +68,35 @@ fn an_eager_stream_with_no_block_can_take_over_busy_chunks() {
 }
 
 #[test]
-fn room_made_on_an_eager_stream_outlasts_it() {
-    let gpu = Gpu::new();
-    let (heap, main) = heap_of(8);
-    let stream = eager(&gpu);
-    assert!(heap.on(&stream).compact_for(&[6 * CHUNK]).unwrap().fits);
-    let _taken = heap.alloc(CHUNK).unwrap();
-    // The second refusal is from memory, after the first block was placed.
-    for _ in 0..2 {
-        assert_out_of_memory(heap.on(&stream).alloc_batch([CHUNK, 8 * CHUNK]));
+fn a_batch_that_fails_on_an_eager_stream_leaves_nothing_to_fence() {
+    // The second refusal is from memory. Each comes after the first block has been placed.
+    for refusals in [1, 2] {
+        let gpu = Gpu::new();
+        let (heap, main) = heap_of(8);
+        let stream = eager(&gpu);
+        drop(heap.on(&stream).alloc(CHUNK).unwrap());
+        for _ in 0..refusals {
+            assert_out_of_memory(heap.on(&stream).alloc_batch([CHUNK, 8 * CHUNK]));
+        }
+        gpu.destroy_stream(raw(&stream));
+        drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 1));
     }
+}
+
+#[test]
+fn a_restore_that_fails_on_an_eager_stream_leaves_nothing_to_fence() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(2);
+    let (pool, stream) = (heap.new_pool().unwrap(), eager(&gpu));
+    let [first, second] = pool.on(&stream).alloc_batch([CHUNK; 2]).unwrap();
+    let checkpoint = pool.checkpoint().unwrap();
+    drop(second);
+    let in_the_way = pool.on(&main).alloc(MIB).unwrap();
+    drop(first);
+    assert!(matches!(pool.restore(&checkpoint), Err(Error::InvalidArgument(_))));
+    drop((checkpoint, in_the_way));
     gpu.destroy_stream(raw(&stream));
-    drop(gpu.stamped(heap.on(&main), 7 * CHUNK, 1));
+    drop(gpu.stamped(heap.on(&main), 2 * CHUNK, 1));
 }
 
 #[test]
@@ -88,6 +106,7 @@ fn no_block_is_moved_to_a_stream_that_may_vanish() {
     let [first, block, last] = [MIB, 2 * MIB, MIB].map(|size| gpu.stamped_movable(heap.on(&main), size, 1));
     drop((first, last));
     let stream = eager(&gpu);
+    gpu.finish_all();
     assert_eq!(heap.on(&stream).compact().unwrap().moved_blocks, 0);
     gpu.destroy_stream(raw(&stream));
     assert_eq!(heap.compact().unwrap().moved_blocks, 1);

@@ -153,10 +153,10 @@ fn a_stream_that_is_never_idle_still_gives_up_what_it_has_finished_with() {
         let gpu = Gpu::new();
         let (heap, busy) = heap_of(8);
         let [other] = streams(&heap);
-        drop(heap.on(&other).alloc(CHUNK).unwrap());
+        let _keeps_its_chunk = heap.on(&other).alloc(MIB).unwrap();
         let mut block = Some(gpu.stamped(heap.on(&busy), 6 * CHUNK, 1));
         block.take_if(|_| frees_before_the_switch);
-        let _switch = heap.on(&other).alloc(CHUNK).unwrap();
+        let _switch = heap.on(&other).alloc(MIB).unwrap();
         if block.take().is_some() {
             poll(&heap);
         }
@@ -208,6 +208,53 @@ fn a_new_stream_does_not_inherit_a_dropped_ones_unfinished_memory() {
     let (heap, _) = heap_of(64);
     for call in 0..16 {
         drop(gpu.stamped(heap.on(&heap.new_stream().unwrap()), CHUNK, call));
+    }
+}
+
+#[test]
+fn a_dropped_stream_is_remembered_while_it_has_a_block() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(8);
+    let block = gpu.stamped(heap.on(&heap.new_stream().unwrap()), 8 * CHUNK, 1);
+    heap.alloc(0).unwrap();
+    heap.on(&heap.new_stream().unwrap()).alloc(0).unwrap();
+    drop(block);
+    drop(gpu.stamped(heap.on(&main), 8 * CHUNK, 2));
+}
+
+#[test]
+fn memory_keeps_its_unfinished_uses_through_streams_that_never_touch_it() {
+    // The second stream may be the first, and the chunks may have to change home on the way.
+    for (is_relayed, has_gap) in [(true, false), (true, true), (false, true)] {
+        let gpu = Gpu::new();
+        let (heap, first) = heap_of(3);
+        let [second, third] = streams(&heap);
+        let [a, b, c] = heap.alloc_batch([CHUNK; 3]).unwrap();
+        let (freed, _kept) = if has_gap { ([a, c], b) } else { ([a, b], c) };
+        gpu.stamp(&first, &freed[0], 1);
+        drop(freed);
+        assert!(heap.on(if is_relayed { &second } else { &first }).compact_for(&[2 * CHUNK]).unwrap().fits);
+        drop(gpu.stamped(heap.on(&third), 2 * CHUNK, 2));
+    }
+}
+
+#[test]
+fn a_block_that_stops_awaiting_does_not_make_its_neighbour_look_finished() {
+    for is_below in [true, false] {
+        let gpu = Gpu::new();
+        let (heap, main) = heap_of(1);
+        let [reader, taker] = streams(&heap);
+        let [low, high] = heap.alloc_batch([MIB; 2]).unwrap();
+        let (early, late) = if is_below { (low, high) } else { (high, low) };
+        early.record_stream(&reader).unwrap();
+        gpu.stamp(&reader, &early, 1);
+        drop(early);
+        poll(&heap);
+        gpu.stamp(&main, &late, 2);
+        drop(late);
+        gpu.finish(raw(&reader));
+        poll(&heap);
+        drop(gpu.stamped(heap.on(&taker), CHUNK, 3));
     }
 }
 

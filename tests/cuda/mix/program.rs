@@ -189,6 +189,20 @@ impl<'a> Program<'a> {
         }
     }
 
+    /// Allocates and frees small blocks that no kernel touches. Returns how many calls that was.
+    pub fn churn(&mut self, calls: u64) -> u64 {
+        let (lane, mut blocks, mut made) = (self.lanes[0].clone(), [const { None }; 8], 0);
+        lane.await_witnesses(self.gpu);
+        while made < calls {
+            let Some(block) = attempt(self.heap.on(&lane.stream).alloc(self.random.u64(1..16 * KIB))) else {
+                break;
+            };
+            blocks[self.random.usize(..8)] = Some(block);
+            made += 2;
+        }
+        made
+    }
+
     /// Checks and frees everything.
     pub fn finish(mut self) {
         self.repay_where(|_| true);

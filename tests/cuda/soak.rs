@@ -1,0 +1,89 @@
+//! A long run of the random mix, to show that nothing grows:
+//!
+//! `cargo test --release --test cuda soak -- --ignored --nocapture`
+//!
+//! `VMHEAP_SOAK_OPERATIONS` changes its length.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use strict_gpu::Gpu;
+use vmheap::Heap;
+
+use crate::mix::{Program, heap_for};
+use crate::rig::{KIB, MIB, assert_empty};
+
+const THREADS: u64 = 4;
+/// Random pace, late unmap, undeclared uses and injected failures.
+const SEED: u64 = 0b1101;
+/// As in a real program, most operations only allocate and free: this many for each step of the mix.
+const BURST: u64 = 200;
+const SAMPLES: u64 = 20;
+const FIGURES: [&str; 8] =
+    ["host KiB", "virtual MiB", "host maps", "descriptors", "reserved MiB", "mappings", "events", "streams"];
+
+/// The process's figures include the test driver's own.
+fn sample(gpu: &Gpu) -> [u64; 8] {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let kib = |field| -> u64 {
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+        line.trim().trim_end_matches(" kB").parse().unwrap()
+    };
+    let live = gpu.live();
+    [
+        kib("VmRSS:"),
+        kib("VmSize:") / KIB,
+        fs::read_to_string("/proc/self/maps").unwrap().lines().count() as u64,
+        fs::read_dir("/proc/self/fd").unwrap().count() as u64,
+        gpu.get("reserved_addresses") / MIB,
+        live.mappings,
+        live.events,
+        live.streams,
+    ]
+}
+
+fn work(gpu: &Gpu, heap: &Heap, seed: u64, done: &AtomicU64, total: u64) {
+    let mut program = Program::among_others(gpu, heap, seed);
+    while done.load(Relaxed) < total {
+        program.step();
+        done.fetch_add(1 + program.churn(BURST), Relaxed);
+    }
+    program.finish();
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn nothing_grows() {
+    let total = env::var("VMHEAP_SOAK_OPERATIONS").map_or(100_000_000, |it| it.parse().unwrap());
+    let gpu = Gpu::new();
+    let (heap, done, start) = (heap_for(&gpu, SEED, 64 * MIB), AtomicU64::new(0), Instant::now());
+    let mut samples = Vec::new();
+    println!("\n{:>13}{:>9}{}", "operations", "seconds", FIGURES.map(|it| format!("{it:>13}")).concat());
+    thread::scope(|scope| {
+        let (gpu, heap, done) = (&gpu, &heap, &done);
+        let workers: Vec<_> =
+            (0..THREADS).map(|seed| scope.spawn(move || work(gpu, heap, seed, done, total))).collect();
+        for nth in 1..SAMPLES {
+            while done.load(Relaxed) < total / SAMPLES * nth && !workers.iter().all(|it| it.is_finished()) {
+                thread::sleep(Duration::from_millis(10));
+            }
+            heap.validate().unwrap();
+            gpu.assert_clean();
+            let figures = sample(gpu);
+            let row = figures.map(|it| format!("{it:>13}")).concat();
+            println!("{:>13}{:>9}{row}", done.load(Relaxed), start.elapsed().as_secs());
+            samples.push(figures);
+        }
+    });
+    let (injected, stats) = (gpu.failures_injected(), heap.stats());
+    println!("{injected} driver calls failed on purpose; {stats:?}; {:?}", heap.work());
+    assert_empty(&gpu, &heap);
+
+    let (early, late) = samples.split_at(samples.len() / 2);
+    for (nth, figure) in FIGURES.iter().enumerate() {
+        let [early, late] = [early, late].map(|half| half.iter().map(|it| it[nth]));
+        let (most, usual) = (early.max().unwrap(), late.clone().sum::<u64>() / late.len() as u64);
+        assert!(usual <= most + most / 10, "{figure}: at most {most} at first, and {usual} on average later");
+    }
+}
