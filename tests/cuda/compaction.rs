@@ -156,6 +156,15 @@ fn a_pinned_block_stays_where_it_is() {
     drop(gpu.stamped(scene.heap.on(&scene.asker), scene.request, 99));
 }
 
+/// Raises a flag, also if the test panics.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 #[test]
 fn threads_pin_while_another_compacts() {
     let gpu = Gpu::new();
@@ -170,6 +179,7 @@ fn threads_pin_while_another_compacts() {
     let (is_over, reads) = (AtomicBool::new(false), AtomicU64::new(0));
     let mut moved = 0;
     thread::scope(|scope| {
+        let _ends_the_readers = SetOnDrop(&is_over);
         for _ in 0..3 {
             scope.spawn(|| {
                 let stream = heap.new_stream().unwrap();
@@ -193,7 +203,6 @@ fn threads_pin_while_another_compacts() {
                 break;
             }
         }
-        is_over.store(true, Relaxed);
     });
     assert!(moved >= 200, "only {moved} blocks moved");
     drop(blocks);
