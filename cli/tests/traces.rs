@@ -1,8 +1,7 @@
 //! The commands that work on traces, as a user runs them. `report.test.js` looks at the report's page.
 
-use std::fmt::Write as _;
 use std::fs;
-use std::io::Write as _;
+use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
@@ -265,22 +264,11 @@ fn completions_know_the_options() {
 }
 
 #[test]
-fn a_report_stays_small_however_many_compactions_there_are() {
-    // Each round leaves a gap that is walled in and too small for the next request.
-    let mut csv = HEADER.to_owned();
-    for round in 1..900 {
-        let (large, wall) = (4 * MIB, 2 * MIB);
-        writeln!(
-            csv,
-            "alloc,1,{wall},0,\nalloc,{},{wall},0,\nfree,1,,,\nalloc,{},{large},0,",
-            2 * round,
-            2 * round + 1
-        )
-        .unwrap();
-    }
-    let desk = Desk::with(csv);
-    let flags = "FLAGS_vmm_chunk_size_in_mb=2 FLAGS_vmm_slack_ratio=0";
-    assert_eq!(desk.run(&format!("{flags} replay in --backend sim --report out.html")).status, 0);
+fn a_report_keeps_only_so_many_compactions() {
+    let frees: String = [1, 3, 5, 7, 9, 10].map(|id| format!("free,{id},,,\n")).concat();
+    let desk = Desk::with((comb(2 * MIB) + &frees).repeat(900));
+    assert_eq!(desk.run("replay in --backend sim --capacity 20MiB --report out.html").status, 0);
     let page = String::from_utf8(desk.read("out.html")).unwrap();
-    assert!(page.contains("The list has the 800 costliest") && page.len() < 5_000_000, "{}", page.len());
+    assert!(page.contains("The list has the 800 costliest"));
+    assert_eq!(page.matches("\"before\":").count(), 800);
 }
