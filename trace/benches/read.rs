@@ -1,6 +1,10 @@
 //! Both readers, and replay on `sim`, at two sizes, ten times apart. Equal throughput means linear growth.
 
-use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
+use std::hint::black_box;
+use std::time::Duration;
+
+use criterion::{Bencher, BenchmarkId, Criterion, SamplingMode, Throughput};
+use rustix::time::{ClockId, clock_gettime};
 use vmheap::Config;
 use vmheap_trace::{Entry, Replay, RowWriter, Trace};
 
@@ -58,6 +62,16 @@ fn snapshot(bytes: usize) -> Vec<u8> {
     out
 }
 
+/// CPU time, which other work on the machine disturbs less than it does the clock.
+fn on_cpu<T>(bencher: &mut Bencher, work: impl Fn() -> T) {
+    let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    bencher.iter_custom(|iterations| {
+        let start = now();
+        (0..iterations).for_each(|_| drop(black_box(work())));
+        now() - start
+    });
+}
+
 fn read(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("traces");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
@@ -66,12 +80,12 @@ fn read(criterion: &mut Criterion) {
         group.throughput(Throughput::Elements(rows));
         group.bench_function(BenchmarkId::new("read csv rows", rows), |bencher| {
             let input = input.as_slice();
-            bencher.iter(|| Trace::read(input).unwrap());
+            on_cpu(bencher, || Trace::read(input).unwrap());
         });
         let trace = std::cell::LazyCell::new(|| Trace::read(input.as_slice()).unwrap());
         group.bench_function(BenchmarkId::new("replay rows", rows), |bencher| {
             let (trace, replay) = (&*trace, Replay::sim(Config::default()));
-            bencher.iter(|| assert!(replay.run(trace).unwrap().oom.is_none()));
+            on_cpu(bencher, || assert!(replay.run(trace).unwrap().oom.is_none()));
         });
     }
     for bytes in [20_000_000, 200_000_000] {
@@ -79,7 +93,7 @@ fn read(criterion: &mut Criterion) {
         group.throughput(Throughput::BytesDecimal(bytes as u64));
         group.bench_function(BenchmarkId::new("read snapshot bytes", bytes), |bencher| {
             let input = input.as_slice();
-            bencher.iter(|| Trace::read(input).unwrap());
+            on_cpu(bencher, || Trace::read(input).unwrap());
         });
     }
 }
