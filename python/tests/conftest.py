@@ -1,0 +1,78 @@
+"""An allocator is installed once and for good, so most tests run in a process of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stub
+
+PROGRAMS = Path(__file__).parent / "programs"
+FAILURE = "any failure"
+INSIDE = "VMHEAP_TEST_IS_ON_STUB"
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "on_stub(**variables): run in a new process, under `python -m vmheap`, on the strict test driver",
+    )
+
+
+def run(*command, status=0, **variables):
+    """Runs a command with more variables, checks its exit status, and returns all that it printed."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("FLAGS_")}
+    environment = inherited | {"OMP_NUM_THREADS": "1"} | {name: str(it) for name, it in variables.items()}
+    result = subprocess.run(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=400
+    )
+    if result.returncode == 0 if status is FAILURE else result.returncode != status:
+        pytest.fail(f"exit status {result.returncode}, not {status}:\n{result.stdout[-8000:]}", pytrace=False)
+    return result.stdout
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)
+
+
+def command(*arguments, **options):
+    """Runs the `vmheap` command that was installed with the package."""
+    return run(Path(sys.executable).with_name("vmheap"), *arguments, **options)
+
+
+@pytest.fixture(scope="session")
+def gpu(tmp_path_factory):
+    """The variables that put a process on the stub. A violation makes its exit status 86."""
+    return {} if INSIDE in os.environ else stub.build(tmp_path_factory.mktemp("stub"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _layer_cache(tmp_path_factory):
+    os.environ.setdefault("VMHEAP_CACHE_DIR", str(tmp_path_factory.mktemp("layers")))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("on_stub")
+    if marker is None or INSIDE in os.environ:
+        return None
+    variables = pyfuncitem._request.getfixturevalue("gpu") | marker.kwargs | {INSIDE: 1}
+    test = f"{pyfuncitem.path}::{pyfuncitem.name}"
+    output = python(
+        "-m",
+        "vmheap",
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:logging",
+        "-p",
+        "no:cacheprovider",
+        test,
+        **variables,
+    )
+    assert "1 passed" in output
+    return True

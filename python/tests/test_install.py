@@ -1,0 +1,87 @@
+"""Getting vmheap into PyTorch: children, the launcher, the build, and the messages when it cannot be done."""
+
+import os
+import shlex
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from conftest import PROGRAMS, python, run
+from vmheap.torch import _build
+
+INSTALL = "import vmheap; vmheap.torch.install()"
+
+
+def test_children_inherit_it(gpu):
+    lines = python(PROGRAMS / "family.py", **gpu).splitlines()
+    assert lines[-3:] == ["parent vmheap 0", "spawned vmheap 0", "subprocess vmheap 0"]
+
+
+def test_the_launcher_leaves_the_program_as_it_is(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(
+        "import sys\nprint(__name__, sys.argv, sys.path[0], sys.flags.optimize, 'torch' in sys.modules)\nsys.exit(7)\n"
+    )
+    arguments = [program, "--cpu", "-m", "two words"]
+    alone = python("-O", *arguments, status=7)
+    for launcher in (["-O", "-m", "vmheap"], ["-Om", "vmheap"], ["-O", "-mvmheap"]):
+        assert python(*launcher, *arguments, status=7) == alone
+    assert python("-m", "vmheap", status=2).startswith("usage:")
+
+
+def test_too_late(gpu):
+    output = python("-c", f"import torch; torch.empty(1, device='cuda'); {INSTALL}", status=1, **gpu)
+    assert "too late" in output
+    assert "at the top of the program" in output
+
+
+def test_no_gpu(gpu):
+    none = gpu | {"STRICT_CUDA_DEVICES": 0, "CUDA_VISIBLE_DEVICES": ""}
+    assert "PyTorch sees no GPU" in python("-c", INSTALL, status=1, **none)
+    output = python("-m", "vmheap", "-c", "import torch", status=1, **none)
+    assert output.startswith("vmheap: PyTorch sees no GPU")
+    assert "--cpu" in output
+    # A child that was given no GPU carries on.
+    python("-c", "import torch; torch.ones(1)", VMHEAP_TORCH="cuda", **none)
+
+
+def test_a_bad_flag_is_named():
+    output = python("-m", "vmheap", "--cpu", "-c", "import torch", status=1, FLAGS_vmm_remap="maybe")
+    assert "FLAGS_vmm_remap=maybe is not allowed" in output
+
+
+def test_the_launcher_refuses_to_do_nothing():
+    output = python("-m", "vmheap", "-c", "pass", status=1, TORCH_DEVICE_BACKEND_AUTOLOAD=0)
+    assert "TORCH_DEVICE_BACKEND_AUTOLOAD" in output
+
+
+def test_no_compiler_until_it_is_prebuilt(tmp_path):
+    bare = {"VMHEAP_CACHE_DIR": tmp_path, "PATH": "", "CXX": ""}
+    program = ["-c", "import vmheap; vmheap.torch.install('cpu')"]
+    assert "python -m vmheap --prebuild" in python(*program, status=1, **bare)
+    built = python("-m", "vmheap", "--cpu", "--prebuild", VMHEAP_CACHE_DIR=tmp_path).splitlines()[-1]
+    assert os.path.dirname(built) == str(tmp_path)
+    python(*program, **bare)
+
+
+def test_eight_ranks_on_a_cold_cache_build_once(tmp_path):
+    # The compiler does not start until all eight have found the cache cold and opened the lock.
+    compiler, calls, arrivals = tmp_path / "cxx", tmp_path / "calls", tmp_path / "arrivals"
+    compiler.write_text(
+        f"#!/bin/sh\necho >> {calls}\n"
+        f'for _ in $(seq 3000); do [ "$(wc -l < {arrivals})" = 8 ] && break; sleep 0.1; done\n'
+        f'exec {shlex.join(_build.compiler())} "$@"\n'
+    )
+    compiler.chmod(0o755)
+    rank = (
+        "import os, sys, torch, vmheap\n"
+        f"arrivals = os.open({str(arrivals)!r}, os.O_CREAT | os.O_APPEND | os.O_WRONLY)\n"
+        "sys.addaudithook(lambda event, _: event == 'fcntl.flock' and os.write(arrivals, b'\\n'))\n"
+        "vmheap.torch.install('cpu')\n"
+        "tensor = torch.ones(128)\n"
+        "print(vmheap.torch.heap().stats().allocated.current)"
+    )
+    variables = {"VMHEAP_CACHE_DIR": tmp_path / "cold", "CXX": compiler}
+    with ThreadPoolExecutor(8) as ranks:
+        outputs = list(ranks.map(lambda _: run(sys.executable, "-c", rank, **variables), range(8)))
+    assert [output.splitlines()[-1] for output in outputs] == ["512"] * 8
+    assert (arrivals.read_text(), calls.read_text()) == ("\n" * 8, "\n")

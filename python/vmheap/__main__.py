@@ -1,0 +1,59 @@
+"""`python -m vmheap train.py`: runs a Python program with vmheap as PyTorch's allocator."""
+
+import os
+import re
+import sys
+
+from ._errors import Error
+from .torch import _build, _inherit
+
+USAGE = """\
+usage: python -m vmheap [--cpu] (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]
+       python -m vmheap [--cpu] --prebuild
+       torchrun [OPTION ...] -m vmheap PROGRAM [ARGUMENT ...]
+
+Runs a Python program with vmheap as PyTorch's CUDA allocator. FLAGS_* variables tune it.
+
+  --cpu       put CPU tensors on a host heap instead, to try vmheap with no GPU
+  --prebuild  build the C++ layer for the installed PyTorch now, and print its path; needs no GPU
+
+For traces and snapshots, see `vmheap --help`."""
+
+
+def _interpreter_options() -> list[str]:
+    """Those before `-m vmheap`, such as the `-u` of torchrun."""
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv[1:])]
+    if before[-1:] == ["vmheap"]:
+        before.pop()
+    if before:
+        before[-1] = re.sub(r"m(vmheap)?$", "", before[-1])
+    return [option for option in before if option != "-"]
+
+
+def main(arguments: list[str]) -> int:
+    own = set()
+    while arguments and arguments[0] in ("--cpu", "--prebuild", "--help", "-h"):
+        own.add(arguments.pop(0))
+    target = "cpu" if "--cpu" in own else "cuda"
+    if own & {"--help", "-h"}:
+        print(USAGE)
+        return 0
+    if "--prebuild" in own and not arguments:
+        print(_build.prebuild(target))
+        return 0
+    if "--prebuild" in own or not arguments or arguments[0].startswith("--"):
+        print(USAGE, file=sys.stderr)
+        return 2
+    if obstacle := _inherit.obstacle():
+        raise Error(obstacle)
+    # Becoming the program, with PyTorch not yet imported, leaves it exactly as it would be on its own.
+    _inherit.bequeath(target)
+    os.environ[_inherit.LAUNCHED] = str(os.getpid())
+    os.execv(sys.executable, [sys.executable, *_interpreter_options(), *arguments])
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except Error as error:
+        sys.exit(f"vmheap: {error}")

@@ -1,0 +1,94 @@
+"""The C library, through ctypes. A test checks these layouts against its header."""
+
+import ctypes
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ._errors import Error, OutOfMemoryError
+
+FOLDER = Path(__file__).parent
+PATH = FOLDER / "libvmheap_c.so"
+
+BACKEND_CUDA, BACKEND_HOST, BACKEND_SIM = range(3)
+_OUT_OF_MEMORY = 1
+
+Handle = ctypes.c_void_p
+_Report = TypeVar("_Report")
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("backend", ctypes.c_uint32),
+        ("device", ctypes.c_uint32),
+        ("default_stream", Handle),
+        ("capacity", ctypes.c_uint64),
+        ("undeclared_uses", ctypes.c_bool),
+    )
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(PATH))
+    except OSError as error:
+        raise Error(f"cannot load vmheap's library ({error}); install the package again with pip") from None
+    library.vmheap_last_error.restype = ctypes.c_char_p
+    return library
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls `vmheap_<name>` with ctypes values, and raises if it fails."""
+    if status := getattr(load(), f"vmheap_{name}")(*arguments):
+        message = load().vmheap_last_error().decode(errors="replace")
+        raise (OutOfMemoryError if status == _OUT_OF_MEMORY else Error)(message)
+
+
+def ask(result_type: Any, name: str, *arguments: object) -> Any:
+    """Makes a call whose last parameter is its result."""
+    result = result_type()
+    call(name, *arguments, ctypes.byref(result))
+    return result
+
+
+def ask_number(name: str, *arguments: object) -> int:
+    return int(ask(ctypes.c_uint64, name, *arguments).value)
+
+
+def ask_report(report: type[_Report], name: str, *arguments: object) -> _Report:
+    return cast(_Report, _read(report, ask(struct_of(cast(Any, report)), name, *arguments)))
+
+
+@functools.cache
+def struct_of(report: Any) -> Any:
+    """The C struct behind a class of `_reports`."""
+
+    def c_type(field: dataclasses.Field[Any]) -> Any:
+        if field.name == "rule":
+            return ctypes.c_uint32
+        scalars: dict[Any, Any] = {int: ctypes.c_uint64, bool: ctypes.c_bool, float: ctypes.c_double}
+        return scalars.get(field.type) or struct_of(cast(Any, field.type))
+
+    fields = [(field.name, c_type(field)) for field in dataclasses.fields(report)]
+    return type(report.__name__, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _read(report: Any, value: Any) -> Any:
+    if not isinstance(value, ctypes.Structure):
+        return value
+    return report(*(_read(field.type, getattr(value, field.name)) for field in dataclasses.fields(report)))
+
+
+def unsigned(number: int, what: str, bits: int = 64) -> int:
+    """Refuses what ctypes would silently wrap around."""
+    if not 0 <= operator.index(number) < 1 << bits:
+        raise ValueError(f"{what} must be from 0 to 2**{bits} - 1, not {number}")
+    return operator.index(number)
+
+
+def size_array(sizes: Iterable[int]) -> tuple[ctypes.Array[ctypes.c_uint64], ctypes.c_size_t]:
+    checked = [unsigned(size, "a size") for size in sizes]
+    return (ctypes.c_uint64 * len(checked))(*checked), ctypes.c_size_t(len(checked))

@@ -1,0 +1,483 @@
+// PyTorch's CUDA allocator interface, on one heap for each device.
+
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
+
+#include <cstdio>
+
+#include "tensors.h"
+
+namespace vmheap {
+namespace {
+
+using c10::CachingAllocator::format_size;
+using c10::CachingDeviceAllocator::AnnotationEntry;
+
+[[noreturn]] void unsupported(const char* feature, const char* advice) {
+    C10_THROW_ERROR(NotImplementedError, c10::str("vmheap does not support ", feature, ". ", advice));
+}
+
+struct PoolCheckpoint final : AllocatorState {
+    MempoolId_t pool;
+    Owned<vmheap_checkpoint, vmheap_checkpoint_destroy> handle;
+    Allocations allocations;
+};
+
+void release(void* pointer);
+
+class Allocator final : public CUDAAllocator {
+public:
+    // A heap makes a CUDA context, so each waits for its device's first use.
+    Device& device(DeviceIndex index) {
+        Device* known = device_if_used(index);
+        return known ? *known : open(index);
+    }
+
+    // Memory.
+
+    c10::DataPtr allocate(size_t size) override {
+        DeviceIndex index = current_device();
+        return wrap(size == 0 ? nullptr : allocate_on(c10::cuda::getCurrentCUDAStream(index), size), index);
+    }
+
+    void* raw_alloc(size_t size) override { return allocate(size).release_context(); }
+
+    void* raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
+        return size == 0 ? nullptr : allocate_on(device(current_device()).names.stream_of(stream), size);
+    }
+
+    void raw_delete(void* pointer) override {
+        if (pointer != nullptr && !is_forked_child) tensors_.free(pointer);
+    }
+
+    c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+    using CUDAAllocator::recordStream;
+    void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
+        // Others' memory, as from `from_blob` or DLPack, is theirs to order.
+        if (data.get() == nullptr || data.get_deleter() != release) return;
+        Device& owner = *allocation_at(data.get_context()).device;
+        check(vmheap_record_stream(owner.heap, data.get_context(), owner.names.handle_of(stream)));
+    }
+
+    void* getBaseAllocation(void* pointer, size_t* size) override {
+        size_t requested = allocation_at(pointer).requested;
+        if (size != nullptr) *size = Statistics::rounded(requested);
+        return pointer;
+    }
+
+    void copy_data(void* to, const void* from, size_t count) const override {
+        C10_CUDA_CHECK(cudaMemcpy(to, from, count, cudaMemcpyDeviceToDevice));
+    }
+
+    // Limits.
+
+    void emptyCache(MempoolId_t pool) override {
+        for (Device* used : devices_in_use()) {
+            used->pools.forget_failed_captures();
+            tensors_.with_statistics(*used, [](Statistics&) {});
+            History::Turn turn(used->history, RecordContext::ALL);
+            if (pool == kDefaultPool) {
+                ask<uint64_t>(vmheap_trim, used->heap);
+            } else if (vmheap_pool* handle = used->pools.handle_of(pool)) {
+                ask<uint64_t>(vmheap_pool_trim, handle);
+            }
+        }
+    }
+
+    void setMemoryFraction(double fraction, DeviceIndex index) override {
+        check(vmheap_set_memory_fraction(device(index).heap, fraction));
+        device(index).fraction = fraction;
+    }
+
+    double getMemoryFraction(DeviceIndex index) override {
+        Device* used = device_if_used(index);
+        return used ? used->fraction.load() : 1.0;
+    }
+
+    // cuDNN's benchmark asks how large a workspace it may try.
+    void cacheInfo(DeviceIndex index, size_t* largest) override {
+        vmheap_stream* stream = device(index).names.handle_of(c10::cuda::getCurrentCUDAStream(index));
+        *largest = ask<uint64_t>(vmheap_available, device(index).heap, stream);
+    }
+
+    // Several devices.
+
+    void enablePeerAccess(DeviceIndex user, DeviceIndex owner) override {
+        c10::cuda::CUDAGuard guard(user);
+        cudaError_t status = cudaDeviceEnablePeerAccess(owner, 0);
+        C10_CUDA_CHECK(status == cudaErrorPeerAccessAlreadyEnabled ? (cudaGetLastError(), cudaSuccess) : status);
+        check(vmheap_allow_peer(device(owner).heap, user));
+    }
+
+    // Without peer access, only the call that names both devices can copy mapped memory between them.
+    cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t count,
+                            cudaStream_t stream, bool are_peers) override {
+        if (are_peers || to_device == from_device) {
+            return cudaMemcpyAsync(to, from, count, cudaMemcpyDeviceToDevice, stream);
+        }
+        return cudaMemcpyPeerAsync(to, to_device, from, from_device, count, stream);
+    }
+
+    // Pools and graphs.
+
+    void beginAllocateToPool(DeviceIndex index, MempoolId_t pool, Pools::Filter filter) override {
+        device(index).pools.begin(pool, c10::cuda::getCurrentCUDAStream(index), std::move(filter));
+    }
+
+    void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override { device(index).pools.end(pool); }
+
+    void createOrIncrefPool(DeviceIndex index, MempoolId_t pool, std::shared_ptr<CUDAAllocator> own) override {
+        if (own && own.get() != this) {
+            unsupported("a MemPool with its own allocator", "Use MemPool() with none, or run without vmheap.");
+        }
+        device(index).pools.acquire(pool);
+    }
+
+    void releasePool(DeviceIndex index, MempoolId_t pool) override {
+        if (is_forked_child) return;
+        tensors_.with_statistics(device(index), [](Statistics&) {});
+        device(index).pools.release(pool);
+    }
+
+    int getPoolUseCount(DeviceIndex index, MempoolId_t pool) override { return device(index).pools.users(pool); }
+
+    // Any pool's free chunks already go where they are needed, unless a graph has them.
+    void setUseOnOOM(DeviceIndex, MempoolId_t, bool) override {}
+
+    // There are no segments to split.
+    void setNoSplit(DeviceIndex, MempoolId_t) override {}
+
+    bool checkPoolLiveAllocations(DeviceIndex index, MempoolId_t pool,
+                                  const std::unordered_set<void*>& expected) override {
+        Allocations live = tensors_.in_pool(device(index), pool);
+        return live.size() == expected.size() &&
+               std::all_of(live.begin(), live.end(), [&](auto& it) { return expected.count(it.first) > 0; });
+    }
+
+    std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex index, MempoolId_t pool) override {
+        auto checkpoint = std::make_shared<PoolCheckpoint>();
+        checkpoint->pool = pool;
+        checkpoint->handle.reset(ask<vmheap_checkpoint*>(vmheap_checkpoint_create, pool_handle(index, pool)));
+        checkpoint->allocations = tensors_.in_pool(device(index), pool);
+        return checkpoint;
+    }
+
+    // PyTorch expects everything in the pool to be freed, and everything saved to be allocated anew.
+    CheckpointDelta setCheckpointPoolState(DeviceIndex index, std::shared_ptr<AllocatorState> state) override {
+        auto* checkpoint = dynamic_cast<PoolCheckpoint*>(state.get());
+        TORCH_CHECK(checkpoint != nullptr, "vmheap: the checkpoint is of another allocator");
+        CheckpointDelta delta;
+        for (auto& [pointer, _] : tensors_.in_pool(device(index), checkpoint->pool)) {
+            tensors_.free(pointer);
+            delta.ptrs_freed.push_back(pointer);
+        }
+        check(vmheap_checkpoint_restore(checkpoint->handle.get()));
+        for (auto& [pointer, allocation] : checkpoint->allocations) {
+            tensors_.add(pointer, allocation);
+            delta.dataptrs_allocd.push_back(wrap(pointer, index));
+        }
+        return delta;
+    }
+
+    vmheap_pool* pool_handle(DeviceIndex index, MempoolId_t pool) {
+        vmheap_pool* handle = device(index).pools.handle_of(pool);
+        TORCH_CHECK(handle, "vmheap: GPU ", int(index), " has no pool (", pool.first, ", ", pool.second, ")");
+        return handle;
+    }
+
+    // Statistics.
+
+    DeviceStats getDeviceStats(DeviceIndex index) override {
+        Device* used = device_if_used(index);
+        if (!used) return Statistics().read({}, {});
+        auto work = ask<vmheap_work>(vmheap_get_work, used->heap);
+        return tensors_.with_statistics(*used, [&](Statistics& statistics) {
+            return statistics.read(ask<vmheap_stats>(vmheap_get_stats, used->heap), work);
+        });
+    }
+
+    void resetPeakStats(DeviceIndex index) override {
+        if (Device* used = device_if_used(index)) {
+            check(vmheap_reset_peaks(used->heap));
+            tensors_.with_statistics(*used, [](Statistics& statistics) { statistics.reset_peaks(); });
+        }
+    }
+
+    void resetAccumulatedStats(DeviceIndex index) override {
+        if (Device* used = device_if_used(index)) {
+            auto work = ask<vmheap_work>(vmheap_get_work, used->heap);
+            tensors_.with_statistics(*used, [&](Statistics& statistics) { statistics.reset_accumulated(work); });
+        }
+    }
+
+    std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex index) override {
+        std::vector<StreamSegmentSize> sizes;
+        for (const Segment& segment : segments_of(device(index).heap)) {
+            SegmentInfo info = describe(segment, index, device(index).names);
+            sizes.emplace_back(static_cast<cudaStream_t>(info.stream), !info.is_large, info.total_size);
+        }
+        return sizes;
+    }
+
+    // History.
+
+    SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
+        SnapshotInfo snapshot{};
+        snapshot.config_metadata.max_split_size = SIZE_MAX;
+        snapshot.config_metadata.expandable_segments = true;
+        snapshot.config_metadata.last_allocator_settings = "backend:vmheap";
+        snapshot.config_metadata.roundup_power2_divisions.resize(16);
+        snapshot.device_traces.resize(device_count_);
+        for (Device* used : devices_in_use()) {
+            History::Turn turn(used->history, RecordContext::ALL);
+            size_t active = add_segments(*used, pool, snapshot.segments);
+            used->history.note(TraceEntry::SNAPSHOT, 0, active, nullptr, turn.context);
+            if (with_traces) snapshot.device_traces[used->index] = used->history.entries();
+        }
+        if (with_traces) add_times_and_annotations(snapshot);
+        return snapshot;
+    }
+
+    void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when, bool clear,
+                       const std::vector<std::string>& skipped) override {
+        HistorySettings settings{enabled, gather, std::max<size_t>(most_entries, 1), when, {}};
+        for (const std::string& action : skipped) {
+            settings.skipped.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
+        }
+        std::lock_guard lock(mutex_);
+        history_ = settings;
+        if (clear || !enabled) annotations_.clear();
+        for (Device* used : devices_in_use()) used->history.configure(settings, clear);
+    }
+
+    bool isHistoryEnabled() override {
+        std::lock_guard lock(mutex_);
+        return history_.enabled;
+    }
+
+    void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& pairs) override {
+        AnnotationEntry entry(current_device(), c10::getApproximateTime());
+        for (const auto& [name, value] : pairs) entry.recordUserMetadata(name, value);
+        std::lock_guard lock(mutex_);
+        if (history_.enabled) annotations_.push_back(std::move(entry));
+        if (annotations_.size() > history_.most_entries) annotations_.pop_front();
+    }
+
+    void pushCompileContext(std::string& context) override { Labels::edit().compile_contexts.push_back(context); }
+
+    void popCompileContext() override {
+        if (auto& contexts = Labels::edit().compile_contexts; !contexts.empty()) contexts.pop_back();
+    }
+
+    void setUserMetadata(const std::string& metadata) override { Labels::edit().user_metadata = metadata; }
+
+    std::string getUserMetadata() override { return Labels::edit().user_metadata; }
+
+    void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
+        std::lock_guard lock(mutex_);
+        observers_.push_back(std::move(observer));
+    }
+
+    // These override only in releases after 2.11.
+
+    bool supportsUserMetadata() { return true; }
+
+    Context getContextForPointer(const void* pointer) {
+        auto allocation = tensors_.find(pointer);
+        return allocation ? allocation->context : nullptr;
+    }
+
+    // It is for a policy of refusing early, which vmheap does not have.
+    void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
+
+    // What is not supported.
+
+    ShareableHandle shareIpcHandle(void*) override { refuse_ipc(); }
+
+    std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse_ipc(); }
+
+    // NCCL would register each segment's physical memory once, and remapping moves it.
+    void attachAllocatorTraceTracker(AllocatorTraceTracker) override {
+        try {
+            unsupported("NCCL buffer registration, or any other allocator trace tracker",
+                        "Unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK and do not call register_mem_pool, "
+                        "or run without vmheap.");
+        } catch (const c10::Error& error) {
+            // If a process group is being made, PyTorch aborts on the exception without showing it.
+            std::fprintf(stderr, "%s\n", error.what_without_backtrace());
+            throw;
+        }
+    }
+
+    void enable(bool on) override {
+        if (!on) unsupported("turning the caching allocator off", "Run without vmheap.");
+    }
+
+    // Itself.
+
+    bool isEnabled() const override { return true; }
+
+    void init(int device_count) override { device_count_ = device_count; }
+
+    bool initialized() override { return device_count_ > 0; }
+
+    std::string name() override { return "vmheap"; }
+
+private:
+    static DeviceIndex current_device() {
+        DeviceIndex index = 0;
+        C10_CUDA_CHECK(c10::cuda::GetDevice(&index));
+        return index;
+    }
+
+    static c10::DataPtr wrap(void* pointer, DeviceIndex index) {
+        return {pointer, pointer, release, c10::Device(c10::kCUDA, index)};
+    }
+
+    [[noreturn]] static void refuse_ipc() {
+        unsupported("CUDA IPC, which sends a CUDA tensor to another process",
+                    "Send a copy on the CPU, or run without vmheap.");
+    }
+
+    Device* device_if_used(DeviceIndex index) {
+        TORCH_CHECK(index >= 0 && index < device_count_, "Invalid device argument ", int(index), ": did you call init?");
+        return devices_[index].load(std::memory_order_acquire);
+    }
+
+    std::vector<Device*> devices_in_use() {
+        std::vector<Device*> used;
+        for (DeviceIndex index = 0; index < device_count_ && !is_forked_child; index++) {
+            if (Device* one = device_if_used(index)) used.push_back(one);
+        }
+        return used;
+    }
+
+    Device& open(DeviceIndex index) {
+        std::lock_guard lock(mutex_);
+        if (Device* known = device_if_used(index)) return *known;
+        vmheap_options options{};
+        options.backend = VMHEAP_BACKEND_CUDA;
+        options.device = index;
+        options.undeclared_uses = true;
+        auto* opened = new Device(index, ask<vmheap_heap*>(vmheap_heap_create, &options));
+        opened->history.configure(history_, false);
+        devices_[index].store(opened, std::memory_order_release);
+        return *opened;
+    }
+
+    Allocation allocation_at(void* pointer) {
+        auto allocation = tensors_.find(pointer);
+        TORCH_CHECK(allocation, "invalid device pointer: ", pointer);
+        return *allocation;
+    }
+
+    void* allocate_on(CUDAStream stream, size_t size) {
+        TORCH_CHECK(!is_forked_child, "vmheap: a forked child cannot use CUDA; start it with 'spawn'");
+        Device& owner = device(stream.device_index());
+        vmheap_stream* handle = owner.names.handle_of(stream);
+        Pools::Choice choice = owner.pools.choose(stream);
+        void* pointer;
+        vmheap_status status;
+        Context context;
+        {
+            History::Turn turn(owner.history, RecordContext::STATE);
+            status = choice.pool ? vmheap_pool_alloc(choice.pool, handle, size, &pointer)
+                                 : vmheap_alloc(owner.heap, handle, size, &pointer);
+            context = std::move(turn.context);
+        }
+        if (status == VMHEAP_OUT_OF_MEMORY) run_out(owner, stream, size, vmheap_last_error(), context);
+        check(status);
+        tensors_.add(pointer, {&owner, size, stream.id(), choice.name, std::move(context)});
+        return pointer;
+    }
+
+    // Libraries know this error by its first words, so those are PyTorch's.
+    [[noreturn]] void run_out(Device& owner, CUDAStream stream, size_t size, std::string explanation, Context context) {
+        size_t free = 0, total = 0;
+        {
+            c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+            std::tie(free, total) = getMemoryInfo(owner.index);
+        }
+        tensors_.with_statistics(owner, [](Statistics& statistics) { statistics.ran_out(); });
+        owner.history.note(TraceEntry::OOM, free, size, stream, std::move(context));
+        auto totals = ask<vmheap_stats>(vmheap_get_stats, owner.heap);
+        c10::reportOutOfMemoryToProfiler(size, totals.allocated.current, totals.reserved.current, stream.device());
+        auto observers = (std::lock_guard(mutex_), observers_);
+        for (const auto& observe : observers) observe(owner.index, size, ask<uint64_t>(vmheap_capacity, owner.heap), free);
+        C10_THROW_ERROR(OutOfMemoryError,
+                        c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int(owner.index),
+                                 " has a total capacity of ", format_size(total), " of which ", format_size(free),
+                                 " is free. vmheap: ", explanation));
+    }
+
+    // Adds those of `pool`, or all if that is the default one. Returns their active bytes.
+    size_t add_segments(Device& owner, MempoolId_t pool, std::vector<SegmentInfo>& segments) {
+        size_t active = 0;
+        for (const Segment& segment : segments_of(owner.heap)) {
+            SegmentInfo info = describe(segment, owner.index, owner.names);
+            if (segment.front().asleep || (pool != kDefaultPool && info.owner_private_pool_id != pool)) continue;
+            for (size_t nth = 0; nth < segment.size(); nth++) {
+                if (!info.blocks[nth].allocated) continue;
+                info.blocks[nth].context_when_allocated =
+                    getContextForPointer(reinterpret_cast<void*>(segment[nth].address));
+            }
+            active += info.active_size;
+            segments.push_back(std::move(info));
+        }
+        return active;
+    }
+
+    void add_times_and_annotations(SnapshotInfo& snapshot) {
+        std::lock_guard lock(mutex_);
+        if (!history_.enabled) return;
+        snapshot.external_annotations.assign(annotations_.begin(), annotations_.end());
+        auto to_nanoseconds = clock_.makeConverter();
+        auto convert = [&](auto& entries) {
+            for (auto& entry : entries) entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
+        };
+        convert(snapshot.external_annotations);
+        for (auto& trace : snapshot.device_traces) convert(trace);
+    }
+
+    Tensors tensors_;
+    std::atomic<int> device_count_{0};
+    std::array<std::atomic<Device*>, C10_COMPILE_TIME_MAX_GPUS> devices_{};
+
+    // For opening a device, and for what follows.
+    std::mutex mutex_;
+    HistorySettings history_;
+    std::deque<AnnotationEntry> annotations_;
+    std::vector<OutOfMemoryObserver> observers_;
+    c10::ApproximateClockToUnixTimeConverter clock_;
+};
+
+// Never destroyed: tensors are freed until the process ends.
+Allocator* installed = nullptr;
+
+void release(void* pointer) { installed->raw_delete(pointer); }
+
+}  // namespace
+
+VMHEAP_EXPORT const char* vmheap_torch_install() {
+    return for_python([] {
+        installed = new Allocator;
+        torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({installed, [](CUDAAllocator*) {}});
+        c10::SetAllocator(c10::kCUDA, installed, 1);  // where `torch.accelerator` looks
+        watch_for_forks();
+    });
+}
+
+VMHEAP_EXPORT const char* vmheap_torch_heap(int index, vmheap_heap** heap) {
+    return for_python([&] { *heap = installed->device(index).heap; });
+}
+
+VMHEAP_EXPORT const char* vmheap_torch_current_stream(int index, vmheap_stream** stream) {
+    return for_python([&] { *stream = installed->device(index).names.handle_of(c10::cuda::getCurrentCUDAStream(index)); });
+}
+
+VMHEAP_EXPORT const char* vmheap_torch_pool(int index, uint64_t first, uint64_t second, vmheap_pool** pool) {
+    return for_python([&] { *pool = installed->pool_handle(index, {first, second}); });
+}
+
+}  // namespace vmheap

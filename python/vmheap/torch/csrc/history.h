@@ -1,0 +1,168 @@
+// The trace behind `_record_memory_history`, written from the heap's events.
+#pragma once
+
+#include <c10/util/ApproximateClock.h>
+
+#include <deque>
+#include <unordered_set>
+#include <vector>
+
+#include "names.h"
+
+namespace vmheap {
+
+using Context = std::shared_ptr<c10::GatheredContext>;
+
+// What PyTorch labels a thread's entries with.
+struct Labels {
+    std::vector<std::string> compile_contexts;
+    std::string user_metadata;
+
+    // Null until the thread sets one. They are never freed, since a thread frees tensors to its very end.
+    static inline thread_local Labels* of_thread = nullptr;
+
+    static Labels& edit() { return *(of_thread ? of_thread : of_thread = new Labels); }
+};
+
+struct HistorySettings {
+    bool enabled = false;
+    CreateContextFn gather = nullptr;
+    size_t most_entries = 1;
+    RecordContext when = RecordContext::NEVER;
+    std::unordered_set<TraceEntry::Action> skipped;
+};
+
+class History {
+public:
+    // One call to the heap. While recording, calls take turns, so that each hears its own events.
+    class Turn {
+    public:
+        Turn(History& history, RecordContext level) {
+            if (!history.enabled_.load(std::memory_order_acquire)) return;
+            // Gathering may take the GIL, so it comes before any lock.
+            RecordContext when = history.when_;
+            if (CreateContextFn gather = history.gather_; gather && when >= level) context = gather();
+            lock_ = std::unique_lock(history.turns_);
+            if (when >= RecordContext::ALLOC) context_of_call_ = &context;
+        }
+
+        ~Turn() {
+            if (lock_) context_of_call_ = nullptr;
+        }
+
+        Context context;
+
+    private:
+        std::unique_lock<std::mutex> lock_;
+    };
+
+    History(vmheap_heap* heap, DeviceIndex device, Names& names) : heap_(heap), device_(device), names_(names) {}
+
+    void configure(const HistorySettings& settings, bool clear) {
+        std::lock_guard turn(turns_);
+        {
+            std::lock_guard lock(mutex_);
+            settings_ = settings;
+            if (clear || !settings.enabled) entries_.clear();
+            if (!settings.enabled) freed_.clear();
+        }
+        gather_ = settings.gather;
+        when_ = settings.when;
+        if (!settings.enabled) {
+            listener_.reset();
+        } else if (!listener_) {
+            auto hear = [](const vmheap_event* event, void* self) noexcept { static_cast<History*>(self)->hear(*event); };
+            listener_.reset(ask<vmheap_listener*>(vmheap_listen, heap_, +hear, this));
+        }
+        enabled_.store(settings.enabled, std::memory_order_release);
+    }
+
+    void note(TraceEntry::Action action, size_t address, size_t size, cudaStream_t stream, Context context) {
+        std::lock_guard lock(mutex_);
+        append(action, address, size, stream, kDefaultPool, std::move(context));
+    }
+
+    std::vector<TraceEntry> entries() {
+        std::lock_guard lock(mutex_);
+        return {entries_.begin(), entries_.end()};
+    }
+
+private:
+    // PyTorch's tools add up the maps and unmaps to get the reserved bytes. So they stand here for memory taken
+    // from the driver and given back, and a remap, which changes no total, has no entry.
+    void hear(const vmheap_event& event) {
+        cudaStream_t stream = names_.raw_stream(event.stream);
+        MempoolId_t pool = names_.pool_name(event.pool);
+        std::lock_guard lock(mutex_);
+        auto add = [&](TraceEntry::Action action, size_t address, size_t size) {
+            append(action, address, size, stream, pool, context_of_call_ ? *context_of_call_ : nullptr);
+        };
+        switch (event.kind) {
+            case VMHEAP_EVENT_ALLOCATE:
+                return add(TraceEntry::ALLOC, event.address, event.requested);
+            case VMHEAP_EVENT_FREE:
+                freed_[event.address] = event.requested;
+                return add(TraceEntry::FREE_REQUESTED, event.address, event.requested);
+            case VMHEAP_EVENT_REUSABLE: {
+                auto freed = freed_.extract(event.address);
+                return add(TraceEntry::FREE_COMPLETED, event.address, freed ? freed.mapped() : event.size);
+            }
+            case VMHEAP_EVENT_RESERVE:
+                homeless_bytes_ += event.size;
+                return;
+            case VMHEAP_EVENT_MAP:
+                if (homeless_bytes_ < event.size) return;
+                homeless_bytes_ -= event.size;
+                return add(TraceEntry::SEGMENT_MAP, event.address, event.size);
+            case VMHEAP_EVENT_UNMAP:
+                unmapped_.push_back(event.address);
+                if (unmapped_.size() > kRememberedUnmaps) unmapped_.pop_front();
+                return;
+            case VMHEAP_EVENT_RELEASE:
+                if (homeless_bytes_ >= event.size) {
+                    homeless_bytes_ -= event.size;
+                    return;
+                }
+                add(TraceEntry::SEGMENT_UNMAP, unmapped_.empty() ? 0 : unmapped_.back(), event.size);
+                if (!unmapped_.empty()) unmapped_.pop_back();
+                return;
+        }
+    }
+
+    void append(TraceEntry::Action action, size_t address, size_t size, cudaStream_t stream, MempoolId_t pool,
+                Context context) {
+        if (!settings_.enabled || settings_.skipped.count(action)) return;
+        const Labels* labels = Labels::of_thread;
+        bool is_compiling = labels && !labels->compile_contexts.empty();
+        entries_.emplace_back(action, device_, address, size, stream, pool, c10::getApproximateTime(),
+                              std::move(context), is_compiling ? labels->compile_contexts.back() : "N/A",
+                              labels ? labels->user_metadata : "");
+        while (entries_.size() > settings_.most_entries) entries_.pop_front();
+    }
+
+    // More than a trim of a whole device makes.
+    static constexpr size_t kRememberedUnmaps = 1 << 16;
+    static inline thread_local const Context* context_of_call_ = nullptr;
+
+    vmheap_heap* const heap_;
+    const DeviceIndex device_;
+    Names& names_;
+    std::atomic<bool> enabled_{false};
+    std::atomic<CreateContextFn> gather_{nullptr};
+    std::atomic<RecordContext> when_{RecordContext::NEVER};
+
+    std::mutex turns_;
+    Owned<vmheap_listener, vmheap_listener_destroy> listener_;
+
+    std::mutex mutex_;
+    HistorySettings settings_;
+    std::deque<TraceEntry> entries_;
+    // The requested sizes of blocks that are freed and not yet reusable.
+    std::unordered_map<uint64_t, uint64_t> freed_;
+    // In new chunks that have no address yet.
+    uint64_t homeless_bytes_ = 0;
+    // Where the chunks that are given back last were.
+    std::deque<uint64_t> unmapped_;
+};
+
+}  // namespace vmheap
