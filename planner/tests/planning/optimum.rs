@@ -129,5 +129,5 @@ fn with_every_block_movable() {
 #[test]
 fn with_a_quarter_of_the_blocks_fixed() {
     let gap = measure(0.25);
-    assert!(gap.missed <= 0.12 && gap.optimal >= 0.83 && gap.overall <= 1.28 && gap.worst <= 15.0, "{gap:?}");
+    assert!(gap.missed <= 0.12 && gap.optimal >= 0.83 && gap.overall <= 1.26 && gap.worst <= 15.0, "{gap:?}");
 }
