@@ -194,8 +194,8 @@ impl Arena {
             .filter_map(|(index, bins)| Some((StreamId(index as u32), bins.as_deref()?)))
     }
 
-    pub(crate) fn gaps(&self) -> impl Iterator<Item = SpanId> {
-        self.gaps.iter().flat_map(|gaps| gaps.unordered(&self.spans))
+    pub(crate) fn visit_gaps(&self, visit: &mut impl FnMut(SpanId)) {
+        self.gaps.iter().for_each(|gaps| gaps.visit_from(&self.spans, 0, visit));
     }
 
     /// The size of the largest span that `stream` can take at once.

@@ -5,8 +5,6 @@
 //! threaded through the spans themselves, so a million equal holes cost a logarithm and nothing
 //! is ever allocated.
 
-use smallvec::SmallVec;
-
 use super::span::Spans;
 use crate::units::{ALIGNMENT, Bytes, Offset, SpanId};
 
@@ -132,15 +130,13 @@ impl Bins {
         })
     }
 
-    /// Every span, in no particular order, with no search for each.
-    pub(crate) fn unordered<'a>(&'a self, spans: &'a Spans) -> impl Iterator<Item = SpanId> + 'a {
-        let bins = std::iter::successors(Some(0), |&bin| self.bin_above(bin));
-        let mut pending: SmallVec<[SpanId; 32]> = bins.filter_map(|bin| self.roots[bin].some()).collect();
-        std::iter::from_fn(move || {
-            let id = pending.pop()?;
-            pending.extend(spans[id].children.into_iter().filter_map(SpanId::some));
-            Some(id)
-        })
+    /// Visits the spans of at least `size` bytes, in no order, which is faster than `ascending`.
+    pub(crate) fn visit_from(&self, spans: &Spans, size: Bytes, visit: &mut impl FnMut(SpanId)) {
+        let mut bin = Some(bin_of(size));
+        while let Some(at) = bin {
+            visit_tree(spans, self.roots[at % BINS], size, visit);
+            bin = self.bin_above(at);
+        }
     }
 
     /// The sizes of all spans, largest first.
@@ -179,6 +175,16 @@ fn extreme(spans: &Spans, mut at: SpanId, side: usize) -> SpanId {
         at = child;
     }
     at
+}
+
+fn visit_tree(spans: &Spans, mut at: SpanId, size: Bytes, visit: &mut impl FnMut(SpanId)) {
+    while let Some(span) = spans.get(at) {
+        if span.size >= size {
+            visit(at);
+            visit_tree(spans, span.children[LOWER], size, visit);
+        }
+        at = span.children[HIGHER];
+    }
 }
 
 fn side_for(spans: &Spans, root: SpanId, key: Key) -> usize {

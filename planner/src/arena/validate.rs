@@ -67,10 +67,11 @@ impl Arena {
             tied += usize::from(self.ties(span).is_some());
             (end, prev, count) = (span.extent().end, id, count + 1);
         }
-        let binned: usize = self.all_free_spans().map(|(_, bins)| bins.descending(&self.spans).count()).sum();
+        let mut binned: usize = self.all_free_spans().map(|(_, bins)| bins.descending(&self.spans).count()).sum();
+        self.visit_gaps(&mut |_| binned += 1);
         ensure(end == u64::from(self.slot_count) * self.chunk, "spans reach the end of the range")?;
         ensure(count == self.spans.count(), "every span is in the list")?;
-        ensure(binned + self.gaps().count() == indexed, "bins hold nothing else")?;
+        ensure(binned == indexed, "bins hold nothing else")?;
         ensure(tied == self.ties.len(), "every tie has its block")?;
         ensure(
             (live, awaiting, movable) == (self.live, self.awaiting, self.movable_blocks),

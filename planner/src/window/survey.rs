@@ -81,16 +81,18 @@ impl<'a> Survey<'a> {
         let mut seeds: Vec<(u64, SpanId)> = Vec::new();
         let mut sow = |id: SpanId| {
             let span = arena.span(id);
-            if is_open(span) {
+            // A span that follows another seed is found from that one, so it need not be sorted.
+            let is_led_to = |prev: &Span| is_open(prev) && (depth == Depth::Full || prev.size >= arena.chunk_size());
+            if is_open(span) && !arena.spans.get(span.prev).is_some_and(is_led_to) {
                 seeds.push((span.offset, id));
             }
         };
         match depth {
             Depth::Full => arena.spans().for_each(|(id, _)| sow(id)),
             Depth::Quick(size) => {
-                arena.gaps().for_each(&mut sow);
+                arena.visit_gaps(&mut sow);
                 for (_, bins) in arena.all_free_spans() {
-                    bins.ascending(&arena.spans, arena.chunk_size()).for_each(&mut sow);
+                    bins.visit_from(&arena.spans, arena.chunk_size(), &mut sow);
                     if size < arena.chunk_size() {
                         bins.ascending(&arena.spans, size).take(GLIMPSE).for_each(&mut sow);
                     }
