@@ -279,7 +279,8 @@ impl Heap {
         })
     }
 
-    /// Tells listeners that a training step or a request has ended.
+    /// Says that a training step or a request has ended. Listeners hear of it, and if steps repeat and
+    /// keep remapping, the heap starts each from the same layout so that they stop calling the driver.
     pub fn mark_step(&self) {
         self.engine.mark_step();
     }

@@ -10,7 +10,7 @@
 //! | vocabulary | `units`, `timeline`, `cost`, `plan` |
 //! | books | `arena` (spans, bins, chunks), `space` (all arenas under one capacity), `policy` |
 //! | questions | `fit`, `predictor`, `shortage` |
-//! | planning | `window` (grow and remap), `copy` (move live blocks), `shed` (give back), `route` and `gather` (which of them) |
+//! | planning | `window` (grow and remap), `copy` (move live blocks), `shed` (give back), `rhythm` (repeat a layout), `route` and `gather` (which of them) |
 //! | judging | [`check`], which shares no logic with planning |
 
 #![forbid(unsafe_code)]
@@ -24,6 +24,7 @@ mod gather;
 mod plan;
 mod policy;
 mod predictor;
+mod rhythm;
 mod route;
 mod shed;
 mod shortage;

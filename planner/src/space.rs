@@ -10,6 +10,7 @@ pub use self::blocks::{BlockId, Freed};
 use crate::arena::{Arena, BrokenInvariant, State};
 use crate::cost::Prices;
 use crate::policy::Policy;
+use crate::rhythm::Rhythm;
 use crate::timeline::{Epoch, StreamId, Timeline};
 use crate::units::{ArenaId, Bytes, PoolId, round_size};
 
@@ -48,6 +49,7 @@ pub struct Space {
     /// Blocks that have stopped awaiting since the heap last asked, with their streams and flags.
     reusable: Vec<Freed>,
     policy: Policy,
+    pub(crate) rhythm: Rhythm,
     shared: bool,
     keeps_apart: bool,
     reserved: Bytes,
@@ -69,6 +71,7 @@ impl Space {
             waiters: Vec::new(),
             reusable: Vec::new(),
             policy,
+            rhythm: Rhythm::default(),
             shared: false,
             keeps_apart: false,
             reserved: 0,

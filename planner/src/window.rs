@@ -20,6 +20,7 @@ impl Space {
             allowed: chunks(headroom.min(self.allowance(size))),
             remap: self.rules.remap && !arena.is_frozen() && !self.capturing,
             evict: if self.capturing { Evict::Never } else { Evict::Finished },
+            keep_stale: self.rhythm.is_kept(),
         }
     }
 }

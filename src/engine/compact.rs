@@ -1,6 +1,6 @@
 //! Making room on request, and reporting on it.
 
-use vmheap_planner::{Bytes, Cost, Gathering, Route, Space, StreamId};
+use vmheap_planner::{Bytes, Cost, Gathering, PoolId, Route, Space, StreamId};
 
 use super::allocate::total_of;
 use super::earmark::{Prepared, prepare};
@@ -100,6 +100,15 @@ impl Engine {
             let report = session.end_compaction(before, Cause::Explicit, 0, true);
             gathered.map(|()| report)
         })
+    }
+
+    pub(crate) fn mark_step(&self) {
+        let _ = self.session(|session| {
+            session.emit_for(EventKind::Step, None, PoolId::DEFAULT, 0);
+            let stream = session.books.streams.current();
+            let rewind = session.books.space.end_step(stream);
+            rewind.map(|plan| session.carry_out(&plan, 0)).transpose()
+        });
     }
 
     pub(crate) fn available(&self, asker: Asker) -> Result<u64> {

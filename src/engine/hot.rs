@@ -71,7 +71,7 @@ impl Engine {
     /// Counts a placed block as the caller's.
     #[inline]
     pub(super) fn count(&self, books: &mut Books, block: BlockId, requested: u64) -> Grant {
-        books.space.count_allocation();
+        books.space.count_allocation(round_size(requested));
         self.ledger.allocate(requested, round_size(requested));
         Grant { block: Some(block), address: books.address_of(block) }
     }

@@ -69,13 +69,6 @@ impl Engine {
             Ok(listeners.iter().position(|it| it.id == id).map(|at| listeners.remove(at)))
         });
     }
-
-    pub(crate) fn mark_step(&self) {
-        let _ = self.session(|session| {
-            session.emit_for(EventKind::Step, None, PoolId::DEFAULT, 0);
-            Ok(())
-        });
-    }
 }
 
 impl Session<'_> {

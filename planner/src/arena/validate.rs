@@ -67,7 +67,8 @@ impl Arena {
             tied += usize::from(self.ties(span).is_some());
             (end, prev, count) = (span.extent().end, id, count + 1);
         }
-        let mut binned: usize = self.all_free_spans().map(|(_, bins)| bins.descending(&self.spans).count()).sum();
+        let mut binned: usize =
+            self.all_free_spans().map(|(_, bins)| bins.descending(&self.spans).count()).sum();
         self.visit_gaps(&mut |_| binned += 1);
         ensure(end == u64::from(self.slot_count) * self.chunk, "spans reach the end of the range")?;
         ensure(count == self.spans.count(), "every span is in the list")?;

@@ -76,6 +76,9 @@ impl Space {
                 _ => {}
             }
         }
+        if remapped > 0 {
+            self.rhythm.note_remap();
+        }
         self.policy.charge(remapped, settled.saturating_sub(mapped), self.allocations);
     }
 

@@ -70,7 +70,8 @@ impl Space {
 
     /// Tells the policy that a taken block went to the caller. Trial placements do not.
     #[inline]
-    pub fn count_allocation(&mut self) {
+    pub fn count_allocation(&mut self, size: Bytes) {
+        self.rhythm.note_allocation(size);
         self.allocations += 1;
         self.peak_resident = self.peak_resident.max(self.resident);
     }

@@ -17,6 +17,8 @@ pub(crate) struct Supply {
     pub(crate) remap: bool,
     /// Which stale slots may be unmapped to make way.
     pub(crate) evict: Evict,
+    /// Stale slots will be wanted again, so one is unmapped only if no window avoids that.
+    pub(crate) keep_stale: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,9 +174,10 @@ impl Survey<'_> {
                 let must_create = (tally.whole as u32).saturating_sub(roles.donors + supply.spare);
                 if tally.blocked == 0 && must_create <= supply.growth {
                     let (maps, unmaps) = (tally.whole - tally.offered, tally.occupied - tally.offered);
-                    // Unmapping takes about half as long as mapping.
                     let score = (
                         must_create.saturating_sub(supply.allowed),
+                        if supply.keep_stale { unmaps } else { 0 },
+                        // Unmapping takes about half as long as mapping.
                         2 * maps + unmaps,
                         tally.gaps,
                         tally.whole,

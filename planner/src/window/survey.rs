@@ -82,7 +82,8 @@ impl<'a> Survey<'a> {
         let mut sow = |id: SpanId| {
             let span = arena.span(id);
             // A span that follows another seed is found from that one, so it need not be sorted.
-            let is_led_to = |prev: &Span| is_open(prev) && (depth == Depth::Full || prev.size >= arena.chunk_size());
+            let is_led_to =
+                |prev: &Span| is_open(prev) && (depth == Depth::Full || prev.size >= arena.chunk_size());
             if is_open(span) && !arena.spans.get(span.prev).is_some_and(is_led_to) {
                 seeds.push((span.offset, id));
             }
