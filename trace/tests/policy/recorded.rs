@@ -17,7 +17,8 @@ fn completed(trace: &Trace, config: Config, movable: bool) -> Outcome {
 }
 
 fn device(trace: &Trace, ratio: f64) -> Config {
-    Config::default().with_capacity(((trace.peak_requested_bytes() as f64 * ratio) as u64).next_multiple_of(2 * MIB))
+    Config::default()
+        .with_capacity(((trace.peak_requested_bytes() as f64 * ratio) as u64).next_multiple_of(2 * MIB))
 }
 
 /// Peak reserved in MiB and modelled driver time with room, and GiB mapped again on a full device.
