@@ -1,5 +1,7 @@
 //! The hot path and the predictor, on the sim driver, beside allocators that do nothing but keep books.
 
+#![allow(missing_docs, reason = "criterion's macros make public functions")]
+
 use std::alloc::Layout;
 use std::hint::black_box;
 use std::mem::MaybeUninit;

@@ -8,9 +8,11 @@ const REMAP: u64 = 100;
 const REVIVAL: u64 = 10;
 /// The least number of remapped chunks that doubles the slack.
 const LEAST_PERIOD: u64 = 4096;
+/// With more, a long run would end up reserving more than a heap that never remaps.
+const MOST_DOUBLINGS: u64 = 2;
 
 /// The slack starts small, and doubles each time another one and a half heaps have been remapped.
-/// So a loop that would thrash buys its memory instead.
+/// So a loop that would thrash buys some memory instead.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     slack_ratio: f64,
@@ -38,7 +40,7 @@ impl Policy {
     /// The reserved bytes beyond which remapping is preferred to growing.
     pub(crate) fn limit(&self, peak_allocated: Bytes, chunk: Bytes, allocations: u64) -> Bytes {
         let period = (peak_allocated / chunk * 3 / 2).max(LEAST_PERIOD) * REMAP;
-        let doublings = (self.debt(allocations) / period).min(32);
+        let doublings = (self.debt(allocations) / period).min(MOST_DOUBLINGS);
         let slack = self.slack_ratio * (1u64 << doublings) as f64;
         (peak_allocated as f64 * (1.0 + slack)) as Bytes
     }
