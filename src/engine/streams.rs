@@ -1,6 +1,6 @@
 //! The streams that a heap has seen.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use smallvec::SmallVec;
 use vmheap_planner::{Epoch, StreamId};
@@ -50,6 +50,8 @@ pub(super) struct Streams {
     /// The stream that allocated last, and its id.
     current: Option<(StreamId, u64)>,
     recycle_cursor: usize,
+    /// Entries found beyond the one that was needed. They make up for the times when none can be found.
+    recyclable: BTreeSet<StreamId>,
 }
 
 impl Streams {
@@ -115,17 +117,34 @@ impl Session<'_> {
     /// inherits its free spans, so a program that makes a stream for each call piles nothing up.
     fn find_abandoned(&mut self) -> Option<StreamId> {
         let others = self.books.streams.entries.len().saturating_sub(1);
-        (0..RECYCLE_PROBES.min(others)).find_map(|_| {
+        for _ in 0..RECYCLE_PROBES.min(others) {
             let streams = &mut self.books.streams;
             streams.recycle_cursor = streams.recycle_cursor % others + 1;
             let id = StreamId(streams.recycle_cursor as u32);
-            let is_candidate = id != streams.current() && streams.get(id).is_abandoned();
-            (is_candidate && !self.books.space.timeline.has_users(id) && !self.books.space.capturing)
-                .then_some(())?;
-            let observed = self.observe(id);
-            self.tolerate(observed)?;
-            self.books.space.timeline.outstanding(id).is_none().then_some(id)
-        })
+            if self.is_deserted(id) && !self.books.space.capturing {
+                let observed = self.observe(id);
+                self.tolerate(observed);
+            }
+            if self.is_recyclable(id) {
+                self.books.streams.recyclable.insert(id);
+            }
+        }
+        // A retired stream may have been used again since it was found.
+        while let Some(id) = self.books.streams.recyclable.pop_first() {
+            if self.is_recyclable(id) {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    fn is_deserted(&self, id: StreamId) -> bool {
+        let streams = &self.books.streams;
+        id != streams.current() && streams.get(id).is_abandoned() && !self.books.space.timeline.has_users(id)
+    }
+
+    fn is_recyclable(&self, id: StreamId) -> bool {
+        self.is_deserted(id) && self.books.space.timeline.outstanding(id).is_none()
     }
 
     /// Notes who allocates. The stream that did until now is fenced, so that what it freed can soon
