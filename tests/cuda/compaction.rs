@@ -146,6 +146,47 @@ fn room_made_for_one_stream_is_safe_to_take_on_another_or_to_give_back() {
 }
 
 #[test]
+fn a_moved_blocks_old_address_stays_mapped_for_its_readers() {
+    for (strategy, late_unmap) in Strategy::cases() {
+        let gpu = Gpu::new();
+        let scene = Scene::new(&gpu, strategy, late_unmap);
+        // Now only the blocks have unfinished work, and the holes have none.
+        gpu.finish_all();
+        poll(&scene.heap);
+        for (block, seed) in &scene.movable {
+            let reader = scene.heap.new_stream().unwrap();
+            gpu.verify(&reader, &block.pin(&reader).unwrap(), *seed);
+        }
+        assert!(scene.heap.on(&scene.asker).compact_for(&[scene.request]).unwrap().fits);
+        scene.heap.trim().unwrap();
+    }
+}
+
+#[test]
+fn a_join_keeps_clear_of_an_old_mapping_that_is_still_in_use() {
+    let gpu = Gpu::new();
+    gpu.set_memory(11 * CHUNK);
+    let mut config = config(11);
+    (config.small_threshold, config.pre_alloc) = (0, 11 * CHUNK);
+    let heap = heap_with(config);
+    let on = heap.on(heap.default_stream());
+    let islands = [1, 2, 3].map(|seed| {
+        (gpu.stamped_movable(on, 5 * UNIT, seed), on.alloc(3 * UNIT).unwrap(), on.alloc(CHUNK).unwrap())
+    });
+    let [below, gap, above, _wall, last] = [4, 5, 6, 7, 8].map(|seed| gpu.stamped(on, CHUNK, seed));
+    drop(gap);
+    heap.trim().unwrap();
+    heap.set_memory_fraction(0.95).unwrap();
+    // The last chunk fills the gap, and its old address begins the unused range.
+    gpu.verify(on.stream(), &last, 8);
+    drop((below, above, last));
+    let _filler = on.alloc(3 * CHUNK).unwrap();
+    let _kept = islands.map(|(block, _hole, wall)| (block, wall));
+    drop(gpu.stamped(on, CHUNK, 9));
+    assert!(heap.work().copied_bytes > 0);
+}
+
+#[test]
 fn a_pinned_block_stays_where_it_is() {
     let gpu = Gpu::new();
     let scene = Scene::new(&gpu, Strategy::Slide, true);

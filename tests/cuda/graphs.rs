@@ -390,6 +390,19 @@ fn a_capture_leaves_old_mappings_spare_chunks_and_empty_pools_alone() {
 }
 
 #[test]
+fn a_capture_does_not_wait_for_the_chunks_that_a_failed_trim_left() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    drop(gpu.stamped(heap.on(&stream), CHUNK, 1));
+    gpu.fail_nth("cuEventSynchronize", 1, UNKNOWN_ERROR);
+    heap.trim().unwrap_err();
+    gpu.capture(&heap.default_pool(), &stream, || {
+        let calls = gpu.calls(DEFERRED_CALLS);
+        assert_eq!((heap.trim().unwrap(), gpu.calls(DEFERRED_CALLS)), (0, calls));
+    });
+}
+
+#[test]
 fn running_out_of_memory_in_a_capture_is_a_clean_error() {
     for (strategy, late_unmap) in Strategy::cases() {
         let gpu = Gpu::new();

@@ -153,10 +153,9 @@ fn a_stream_that_is_never_idle_still_gives_up_what_it_has_finished_with() {
         let gpu = Gpu::new();
         let (heap, busy) = heap_of(8);
         let [other] = streams(&heap);
-        let _keeps_its_chunk = heap.on(&other).alloc(MIB).unwrap();
         let mut block = Some(gpu.stamped(heap.on(&busy), 6 * CHUNK, 1));
         block.take_if(|_| frees_before_the_switch);
-        let _switch = heap.on(&other).alloc(MIB).unwrap();
+        let _switch = heap.on(&other).alloc(0).unwrap();
         if block.take().is_some() {
             poll(&heap);
         }
@@ -203,6 +202,19 @@ fn a_stream_for_each_call_piles_nothing_up() {
 }
 
 #[test]
+fn streams_that_are_first_seen_in_a_capture_pile_nothing_up() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(64);
+    let call = || drop(gpu.stamped(heap.on(&heap.new_stream().unwrap()), KIB, 1));
+    for _ in 0..100 {
+        let capture = heap.default_pool().begin_capture(&main).unwrap();
+        call();
+        drop(capture);
+    }
+    assert!(gpu.live().streams <= 10, "{:?}", gpu.live());
+}
+
+#[test]
 fn a_new_stream_does_not_inherit_a_dropped_ones_unfinished_memory() {
     let gpu = Gpu::new();
     let (heap, _) = heap_of(64);
@@ -227,9 +239,9 @@ fn memory_keeps_its_unfinished_uses_through_streams_that_never_touch_it() {
     // The second stream may be the first, and the chunks may have to change home on the way.
     for (is_relayed, has_gap) in [(true, false), (true, true), (false, true)] {
         let gpu = Gpu::new();
-        let (heap, first) = heap_of(3);
+        let (heap, first) = heap_of(4);
         let [second, third] = streams(&heap);
-        let [a, b, c] = heap.alloc_batch([CHUNK; 3]).unwrap();
+        let [a, b, c, _last] = heap.alloc_batch([CHUNK; 4]).unwrap();
         let (freed, _kept) = if has_gap { ([a, c], b) } else { ([a, b], c) };
         gpu.stamp(&first, &freed[0], 1);
         drop(freed);
