@@ -48,10 +48,22 @@ def fully_shard_has_no_races():
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     heap = vmheap.torch.heap()
 
+    loader = torch.cuda.Stream()
+
+    def prefetch(rows):
+        """It waits for no other stream, so it races with the optimizer if it gets the gradients' memory too soon."""
+        with torch.cuda.stream(loader):
+            batch = torch.ones(rows, 2048, device="cuda")
+        torch.cuda.current_stream().wait_stream(loader)
+        batch.record_stream(torch.cuda.current_stream())
+        return batch
+
     def train():
         with driver.DeclaredAccesses() as accesses:
             for rows in (64, 2500, 300, 3500, 16, 3000):
-                model(torch.empty(rows, 2048, device="cuda")).sum().backward()
+                loss = model(prefetch(rows)).sum()
+                loss.backward()
+                loss.item()  # FSDP2's streams are now idle, and the default stream is yet to read the gradients
                 optimizer.step()
                 optimizer.zero_grad()
         assert accesses.count > 500
@@ -64,18 +76,20 @@ def fully_shard_has_no_races():
     assert with_room.stream_waits == 0
 
     # With little to spare, memory must pass from stream to stream while their work is unfinished.
-    limit = torch.cuda.max_memory_allocated() + (16 << 20)
+    limit = torch.cuda.max_memory_allocated() + (32 << 20)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     torch.cuda.reset_peak_memory_stats()
-    assert train().stream_waits > 0
+    under_pressure = train()
+    assert under_pressure.remapped_bytes > with_room.remapped_bytes
     assert torch.cuda.max_memory_reserved() <= limit
     torch.distributed.destroy_process_group()
+    return under_pressure
 
 
 @pytest.mark.on_stub(STRICT_CUDA_MEMORY="2GiB")
 def test_fully_shard_when_streams_finish_only_if_waited_for():
-    fully_shard_has_no_races()
+    assert fully_shard_has_no_races().stream_waits > 0
 
 
 @pytest.mark.on_stub(STRICT_CUDA_MEMORY="2GiB", STRICT_CUDA_PACE="random")

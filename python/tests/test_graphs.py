@@ -90,6 +90,8 @@ def test_a_mem_pool_holds_its_tensors_and_can_sleep():
     outside = empty(32)
     assert pool.use_count() == 1
     assert [it["allocated_size"] for it in pool.snapshot()] == [64 * MIB]
+    if (by_pool := torch.cuda.memory_stats_as_nested_dict().get("reserved_bytes_by_private_pools")) is not None:
+        assert [it["all"]["current"] for it in by_pool.values()] == [64 * MIB]  # 2.11 has no such figure
 
     weights[:3].copy_(torch.arange(3))
     vmheap.torch.pool(pool).sleep()

@@ -20,7 +20,9 @@ def note():
         "memory_stats",
     )
     moment = {name: getattr(torch.cuda, name)() for name in calls}
-    assert moment == {name: getattr(torch.accelerator, name)() for name in calls}
+    generic = {name: getattr(torch.accelerator, name)() for name in calls}
+    assert generic.pop("memory_stats").items() <= moment["memory_stats"].items()
+    assert generic.items() <= moment.items()
     free, total = torch.cuda.mem_get_info()
     figures["moments"].append(moment | {"on_device": total - free})
 

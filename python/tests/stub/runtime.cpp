@@ -5,10 +5,7 @@
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
-#include <dlfcn.h>
 
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <utility>
@@ -58,10 +55,8 @@ CUresult create_in_context(CUmemGenericAllocationHandle* handle, size_t size, co
     return cuMemCreate(handle, size, properties, flags);
 }
 
-void not_in_the_driver() {
-    fputs("stub runtime: PyTorch called a function that the test driver lacks\n", stderr);
-    abort();
-}
+// PyTorch looks up more functions than it needs, and wants each to exist.
+CUresult not_in_the_driver() { return CUDA_ERROR_NOT_SUPPORTED; }
 
 }  // namespace
 

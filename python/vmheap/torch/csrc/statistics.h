@@ -19,7 +19,8 @@ public:
 
     void ran_out() { stats_.num_ooms += 1; }
 
-    void measure(const std::vector<Segment>& segments) {
+    void measure(const std::vector<Segment>& segments, Names& names) {
+        std::map<MempoolId_t, Tally> by_pool;
         Tally runs{}, reserved{}, awaiting{}, awaiting_bytes{}, stranded{}, stranded_size{};
         for (const Segment& segment : segments) {
             auto add = [&](Tally& tally, uint64_t amount) {
@@ -27,8 +28,14 @@ public:
                 tally[segment.front().small ? kSmall : kLarge] += amount;
             };
             add(runs, !segment.front().asleep);
+            uint64_t size = segment.back().address + segment.back().size - segment.front().address;
+            add(reserved, segment.front().asleep ? 0 : size);
+            if (segment.front().pool != 0 && !segment.front().asleep) {
+                MempoolId_t pool = names.pool_name(segment.front().pool);
+                add(by_pool[pool], size);
+                reserved_by_pool_.try_emplace(pool);
+            }
             for (const vmheap_span& span : segment) {
-                add(reserved, span.asleep ? 0 : span.size);
                 if (span.state == VMHEAP_SPAN_AWAITING) {
                     for (size_t kind : {kAll, kind_of(span.size)}) {
                         awaiting[kind] += 1;
@@ -47,7 +54,9 @@ public:
             move_to(stats_.inactive_split_bytes[kind], stranded_size[kind]);
             follow(stats_.active[kind], stats_.allocation[kind], awaiting[kind]);
             follow(stats_.active_bytes[kind], stats_.allocated_bytes[kind], awaiting_bytes[kind]);
+            for (auto& [pool, stats] : reserved_by_pool_) move_to(stats[kind], by_pool[pool][kind]);
         }
+        std::erase_if(reserved_by_pool_, [](const auto& entry) { return entry.second[kAll].current == 0; });
     }
 
     // The heap knows two peaks that may fall between measurements.
@@ -59,6 +68,7 @@ public:
         stats.num_device_free = work.unmapped - earlier_work_.unmapped;
         stats.num_sync_all_streams = work.host_waits - earlier_work_.host_waits;
         stats.max_split_size = -1;
+        add_pools(stats);
         return stats;
     }
 
@@ -95,6 +105,13 @@ private:
         }
     }
 
+    // Releases after 2.11 have a place for them.
+    void add_pools(auto& stats) const {
+        if constexpr (requires { stats.reserved_bytes_by_private_pools; }) {
+            stats.reserved_bytes_by_private_pools.insert(reserved_by_pool_.begin(), reserved_by_pool_.end());
+        }
+    }
+
     static void move_to(Stat& stat, int64_t value) {
         value > stat.current ? stat.increase(value - stat.current) : stat.decrease(stat.current - value);
     }
@@ -114,9 +131,13 @@ private:
                             &stats_.inactive_split_bytes, &stats_.requested_bytes}) {
             for (Stat& stat : *kinds) (stat.*reset)();
         }
+        for (auto& [_, kinds] : reserved_by_pool_) {
+            for (Stat& stat : kinds) (stat.*reset)();
+        }
     }
 
     DeviceStats stats_;
+    std::map<MempoolId_t, c10::CachingAllocator::StatArray> reserved_by_pool_;
     vmheap_work earlier_work_{};
 };
 

@@ -101,7 +101,7 @@ public:
     auto with_statistics(Device& device, Use use) {
         std::vector<Segment> segments = segments_of(device.heap);
         std::lock_guard lock(mutex_);
-        device.statistics.measure(segments);
+        device.statistics.measure(segments, device.names);
         return use(device.statistics);
     }
 
