@@ -26,6 +26,8 @@ def measure(path):
     timer.time_pairs.restype = ctypes.c_double
     timer.remember_native()
     vmheap.torch.install()
+    torch.cuda.init()
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")  # back to the default allocator's
     print(f"PyTorch {torch.__version__}; nanoseconds for one allocation and one free, the least of {ROUNDS}")
     print(f"{'stream':10}{'live':>6}{'PyTorch':>10}{'vmheap':>10}")
     for name, stream in [("default", torch.cuda.default_stream()), ("side", torch.cuda.Stream())]:

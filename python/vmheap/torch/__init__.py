@@ -21,6 +21,8 @@ __all__ = ["heap", "install", "is_installed", "pool"]
 
 Target = Literal["cuda", "cpu"]
 
+_NCCL_REGISTRATION = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+
 _layers: dict[str, ctypes.CDLL] = {}
 _installing = threading.Lock()
 
@@ -79,6 +81,8 @@ def _install(target: str, *, needs_gpu: bool) -> None:
                     "it is too late to install vmheap: PyTorch has already used CUDA. Call "
                     "vmheap.torch.install() at the top of the program, or run it as `python -m vmheap PROGRAM`."
                 )
+            if os.environ.get(_NCCL_REGISTRATION, "").lower() in ("1", "y", "yes", "t", "true"):
+                raise Error(f"vmheap does not support NCCL buffer registration. Unset {_NCCL_REGISTRATION}.")
             # Counting does not start CUDA, so the program can still fork or set CUDA_VISIBLE_DEVICES.
             if needs_gpu and torch.cuda.device_count() == 0:
                 raise Error(

@@ -297,16 +297,20 @@ public:
 
     std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse_ipc(); }
 
-    // NCCL would register each segment's physical memory once, and remapping moves it.
+    // NCCL's tracker registers each segment's physical memory once, and remapping moves it. So a tracker is never
+    // called, and NCCL goes without, as it does for expandable segments: newer releases attach one for every process
+    // group. But NCCL also registers what a snapshot shows at this moment, which only a refusal can prevent.
     void attachAllocatorTraceTracker(AllocatorTraceTracker) override {
-        try {
-            unsupported("NCCL buffer registration, or any other allocator trace tracker",
-                        "Unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK and do not call register_mem_pool, "
-                        "or run without vmheap.");
-        } catch (const c10::Error& error) {
-            // If a process group is being made, PyTorch aborts on the exception without showing it.
-            std::fprintf(stderr, "%s\n", error.what_without_backtrace());
-            throw;
+        bool skips_default_pool = c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
+        for (Device* used : devices_in_use()) {
+            auto segments = segments_of(used->heap);
+            auto is_exposed = [&](const Segment& it) { return it.front().pool != 0 || !skips_default_pool; };
+            if (used->pools.is_empty() && std::none_of(segments.begin(), segments.end(), is_exposed)) continue;
+            const char* message =
+                "vmheap does not support NCCL buffer registration. Do not call register_mem_pool or turn "
+                "expandable_segments off, and make the first process group before any CUDA graph or MemPool.";
+            std::fprintf(stderr, "%s\n", message);  // if it is making a process group, PyTorch may abort
+            C10_THROW_ERROR(NotImplementedError, message);
         }
     }
 
@@ -318,7 +322,12 @@ public:
 
     bool isEnabled() const override { return true; }
 
-    void init(int device_count) override { device_count_ = device_count; }
+    void init(int device_count) override {
+        // This setting is how the rest of PyTorch learns that memory is mapped, and may not be registered with NCCL.
+        std::string settings = c10::CachingAllocator::getAllocatorSettings();
+        c10::CachingAllocator::setAllocatorSettings(settings + (settings.empty() ? "" : ",") + "expandable_segments:True");
+        device_count_ = device_count;
+    }
 
     bool initialized() override { return device_count_ > 0; }
 

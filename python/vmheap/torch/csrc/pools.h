@@ -103,6 +103,11 @@ public:
         return pool == pools_.end() ? nullptr : pool->second.handle.get();
     }
 
+    bool is_empty() {
+        std::lock_guard lock(mutex_);
+        return pools_.empty();
+    }
+
     void forget_failed_captures() {
         std::lock_guard lock(mutex_);
         close_failed_captures(true);
