@@ -8,8 +8,8 @@ const REMAP: u64 = 100;
 const REVIVAL: u64 = 10;
 /// The least number of remapped chunks that doubles the slack.
 const LEAST_PERIOD: u64 = 4096;
-/// With more, a long run would end up reserving more than a heap that never remaps.
-const MOST_DOUBLINGS: u64 = 2;
+/// Without a bound, a loop that never settles would grow until the device is full.
+const MOST_DOUBLINGS: u64 = 6;
 
 /// The slack starts small, and doubles each time another one and a half heaps have been remapped.
 /// So a loop that would thrash buys some memory instead.
