@@ -98,7 +98,7 @@ impl<'a> On<'a> {
     /// full it says no without taking the lock.
     #[inline]
     pub fn needs_compact(&self, sizes: &[u64]) -> bool {
-        self.predict(sizes).needs_compact
+        self.engine.needs_compact(self.asker, sizes)
     }
 
     /// [`needs_compact`](Self::needs_compact), with the rule that decided and its figures.

@@ -118,6 +118,21 @@ impl Engine {
         }
     }
 
+    /// The answer of `predict` alone. Rules 3 and 4 are shortcuts to what the simulation would say,
+    /// and rule 4 takes longer than it.
+    #[inline]
+    pub(crate) fn needs_compact(&self, asker: Asker, sizes: &[u64]) -> bool {
+        let answer = |books: &Books| match self.config.try_allocate {
+            true => !books.space.fits(
+                asker.pool.unwrap_or(PoolId::DEFAULT),
+                books.streams.find_or_nobody(asker.stream),
+                sizes,
+            ),
+            false => self.judge(books, asker, sizes).needs_compact,
+        };
+        self.closed_gate(sizes).is_none() && self.lock().is_ok_and(|books| answer(&books))
+    }
+
     pub(super) fn judge(&self, books: &Books, asker: Asker, sizes: &[u64]) -> Prediction {
         let (pool, stream) =
             (asker.pool.unwrap_or(PoolId::DEFAULT), books.streams.find_or_nobody(asker.stream));

@@ -105,7 +105,7 @@ impl<'a> Roles<'a> {
 }
 
 /// Counts over the slots of a sliding window.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Tally {
     /// Slots that need a whole chunk.
     whole: i32,
@@ -116,31 +116,47 @@ struct Tally {
     /// Different free chunks on offer.
     offered: i32,
     blocked: i32,
-    /// By chunk: its mappings in the window, and those of them that cannot go.
-    mappings: Vec<(i32, i32)>,
 }
 
 impl Tally {
-    /// `change` is 1 when the slot enters the window, and -1 when it leaves.
-    #[inline]
-    fn count(&mut self, role: Role, change: i32) {
+    /// `CHANGE` is 1 when the slot enters the window, and -1 when it leaves. `mappings` has, by chunk,
+    /// its mappings in the window and those of them that cannot go.
+    #[inline(always)]
+    fn count<const CHANGE: i32>(&mut self, role: Role, mappings: &mut [(i32, i32)]) {
         match role {
             Role::Fixed => return,
             Role::Empty => {}
-            Role::Evictable => self.occupied += change,
-            Role::Blocked => self.blocked += change,
+            Role::Evictable => self.occupied += CHANGE,
+            Role::Blocked => self.blocked += CHANGE,
             Role::Offer { chunk, at_home, can_go } => {
-                let (all, staying) = self.mappings[chunk.index()];
-                let after = (all + change, staying + if can_go { 0 } else { change });
-                self.mappings[chunk.index()] = after;
-                self.offered += after.0.min(1) - all.min(1);
-                self.blocked += after.1.max(1) - staying.max(1);
-                self.occupied += change;
-                self.gaps -= if at_home { change } else { 0 };
+                let (all, staying) = &mut mappings[chunk.index()];
+                // Whether there is another besides this one.
+                let has_twin = |count: i32| i32::from(count > i32::from(CHANGE < 0));
+                self.offered += CHANGE * (1 - has_twin(*all));
+                *all += CHANGE;
+                if !can_go {
+                    self.blocked += CHANGE * has_twin(*staying);
+                    *staying += CHANGE;
+                }
+                self.occupied += CHANGE;
+                self.gaps -= CHANGE * i32::from(at_home);
             }
         }
-        self.whole += change;
-        self.gaps += change;
+        self.whole += CHANGE;
+        self.gaps += CHANGE;
+    }
+
+    fn maps(&self) -> u32 {
+        (self.whole - self.offered) as u32
+    }
+
+    fn unmaps(&self) -> u32 {
+        (self.occupied - self.offered) as u32
+    }
+
+    /// The driver's time, in unmappings: one takes about half as long as a mapping.
+    fn effort(&self) -> u32 {
+        2 * self.maps() + self.unmaps()
     }
 }
 
@@ -153,43 +169,45 @@ impl Survey<'_> {
         }
         let chunk = self.arena.chunk_size();
         let roles = Roles::new(self, supply);
-        let mut tally = Tally { mappings: vec![(0, 0); self.arena.chunks.id_limit()], ..Tally::default() };
-        let mut best = None;
+        let mut mappings = vec![(0, 0); self.arena.chunks.id_limit()];
+        let (mut best, mut run_roles) = (None, Vec::new());
+        // A window that takes more effort than this cannot win, which settles most of them at a glance.
+        let mut effort_limit = u32::MAX;
         for run in self.runs.iter().filter(|run| run.size() >= size) {
+            let first = Extent::at(run.start, size).touched_slots(chunk);
             // Beyond the frontier all windows are alike, so the first of them will do.
-            let last_start =
-                ((run.end - size) / chunk).min(self.arena.chunks.frontier().0.into()).max(run.start / chunk);
-            let mut inside = Slots::at(Slot((run.start / chunk) as u32), 0);
-            let aligned_count = size.div_ceil(chunk) as u32;
-            while u64::from(inside.start.0) <= last_start {
-                let extent = Extent::at(inside.extent(chunk).start.max(run.start), size);
-                let end = match extent.start == run.start {
-                    true => extent.touched_slots(chunk).end,
-                    false => Slot(inside.start.0 + aligned_count),
-                };
-                while inside.end < end {
-                    tally.count(roles.of(inside.end), 1);
-                    inside.end.0 += 1;
+            let last_start = ((run.end - size) / chunk).min(self.arena.chunks.frontier().0.into()) as u32;
+            let (starts, width) = (last_start.saturating_sub(first.start.0) + 1, size.div_ceil(chunk) as u32);
+            let slots = Slots::at(first.start, first.count().max(starts - 1 + width));
+            run_roles.clear();
+            run_roles.extend(slots.iter().map(|slot| roles.of(slot)));
+
+            let (mut tally, mut end) = (Tally::default(), first.count() as usize);
+            run_roles[..end].iter().for_each(|&role| tally.count::<1>(role, &mut mappings));
+            for start in 0..starts as usize {
+                if end < start + width as usize {
+                    tally.count::<1>(run_roles[end], &mut mappings);
+                    end += 1;
                 }
-                let must_create = (tally.whole as u32).saturating_sub(roles.donors + supply.spare);
-                if tally.blocked == 0 && must_create <= supply.growth {
-                    let (maps, unmaps) = (tally.whole - tally.offered, tally.occupied - tally.offered);
-                    let score = (
+                if tally.effort() <= effort_limit && tally.blocked == 0 {
+                    let must_create = (tally.whole as u32).saturating_sub(roles.donors + supply.spare);
+                    let harm = (
                         must_create.saturating_sub(supply.allowed),
-                        if supply.keep_stale { unmaps } else { 0 },
-                        // Unmapping takes about half as long as mapping.
-                        2 * maps + unmaps,
-                        tally.gaps,
-                        tally.whole,
+                        if supply.keep_stale { tally.unmaps() } else { 0 },
                     );
-                    if best.is_none_or(|(least, _)| score < least) {
-                        best = Some((score, Window { extent, maps: maps as u32, must_create }));
+                    let score = (harm, tally.effort(), tally.gaps, tally.whole);
+                    if must_create <= supply.growth && best.is_none_or(|(least, _)| score < least) {
+                        let offset = ((u64::from(first.start.0) + start as u64) * chunk).max(run.start);
+                        best = Some((
+                            score,
+                            Window { extent: Extent::at(offset, size), maps: tally.maps(), must_create },
+                        ));
+                        effort_limit = if harm == (0, 0) { tally.effort() } else { u32::MAX };
                     }
                 }
-                tally.count(roles.of(inside.start), -1);
-                inside.start.0 += 1;
+                tally.count::<-1>(run_roles[start], &mut mappings);
             }
-            inside.iter().for_each(|slot| tally.count(roles.of(slot), -1));
+            run_roles[starts as usize..end].iter().for_each(|&role| tally.count::<-1>(role, &mut mappings));
         }
         best.map(|(_, window)| window)
     }

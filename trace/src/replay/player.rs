@@ -81,6 +81,8 @@ enum Recorded {
 pub(super) struct Player<'a> {
     heap: &'a Heap,
     all_movable: bool,
+    /// Nothing is made movable, and the trace has no capture.
+    is_plain: bool,
     pins: Vec<(BlockSlot, StreamSlot, Pinned)>,
     graphs: Vec<Option<Recorded>>,
     blocks: Vec<Option<(Memory, StreamSlot)>>,
@@ -99,6 +101,10 @@ pub(super) struct Player<'a> {
     pub(super) batches: Vec<BatchOutcome>,
 }
 
+fn is_continued(row: &Row) -> bool {
+    matches!(row.op, Op::Alloc { batch: Batch::Continued, .. })
+}
+
 fn vacant<T>(count: usize) -> Vec<Option<T>> {
     (0..count).map(|_| None).collect()
 }
@@ -110,6 +116,7 @@ impl<'a> Player<'a> {
         Ok(Self {
             heap,
             all_movable,
+            is_plain: !all_movable && trace.graph_slots() == 0,
             pins: Vec::new(),
             graphs: vacant(trace.graph_slots()),
             blocks: vacant(trace.block_slots()),
@@ -142,9 +149,17 @@ impl<'a> Player<'a> {
     }
 
     /// Runs the first row, or the batch that it begins. Returns how many rows that was.
-    #[inline]
+    #[inline(always)]
     pub(super) fn play(&mut self, rows: &[Row], care: Care) -> Result<usize, Stop> {
         match rows[0].op {
+            // The commonest row takes the shortest way, so that timing it times the heap.
+            Op::Alloc { block, bytes, stream, pool: PoolSlot::DEFAULT, movable: false, .. }
+                if care == Care::None && self.is_plain && !rows.get(1).is_some_and(is_continued) =>
+            {
+                let queue = &self.streams[stream.index()];
+                self.blocks[block.index()] = Some((Memory::Fixed(self.heap.on(queue).alloc(bytes)?), stream));
+                queue.model_work();
+            }
             Op::Alloc { .. } => return self.allocate(rows, care),
             Op::Free { block } => self.free(block, care)?,
             op => self.play_rare(op)?,
@@ -152,11 +167,11 @@ impl<'a> Player<'a> {
         Ok(1)
     }
 
-    #[inline]
+    #[inline(never)]
     fn allocate(&mut self, rows: &[Row], care: Care) -> Result<usize, Stop> {
-        let Op::Alloc { block, bytes, stream, pool, batch, movable } = rows[0].op else { return Ok(1) };
-        let is_continued = |row: &&Row| matches!(row.op, Op::Alloc { batch: Batch::Continued, .. });
-        let rows = &rows[..1 + rows[1..].iter().take_while(is_continued).count()];
+        let Op::Alloc { stream, pool, batch, movable, .. } = rows[0].op else { return Ok(1) };
+
+        let rows = &rows[..1 + rows[1..].iter().take_while(|row| is_continued(row)).count()];
         let is_movable = movable || self.all_movable;
         if pool != PoolSlot::DEFAULT {
             self.pool(pool)?;
@@ -164,11 +179,6 @@ impl<'a> Player<'a> {
         let queue = &self.streams[stream.index()];
         let on: On =
             self.pools[pool.index()].as_ref().map_or_else(|| self.heap.on(queue), |pool| pool.on(queue));
-        if care == Care::None && rows.len() == 1 && !is_movable {
-            self.blocks[block.index()] = Some((Memory::Fixed(on.alloc(bytes)?), stream));
-            queue.model_work();
-            return Ok(1);
-        }
 
         let allocs = || {
             rows.iter().filter_map(|row| match row.op {
@@ -205,18 +215,25 @@ impl<'a> Player<'a> {
         Ok(rows.len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&mut self, block: BlockSlot, care: Care) -> Result<(), Stop> {
         if care == Care::PredictAndStamp {
             self.retire_watch(block.index())?;
         }
         let Some((memory, stream)) = self.blocks[block.index()].take() else { return Ok(()) };
         self.streams[stream.index()].model_work();
+        if !self.users[block.index()].is_empty() {
+            self.end_uses(block, &memory)?;
+        }
+        Ok(())
+    }
+
+    fn end_uses(&mut self, block: BlockSlot, memory: &Memory) -> vmheap::Result<()> {
         for user in self.users[block.index()].drain(..) {
             let user = &self.streams[user.index()];
             user.model_work();
             // A movable block has no `record_stream`. A last pin says the same.
-            if let Memory::Movable(movable) = &memory {
+            if let Memory::Movable(movable) = memory {
                 drop(movable.pin(user)?);
             }
         }
