@@ -3,7 +3,7 @@
 //! This crate is internal: use `vmheap`. It has no driver, lock, clock or I/O. What the driver
 //! knows comes in as values, and what the driver should do goes out as a [`Plan`].
 //!
-//! Each layer uses only those before it:
+//! The modules, from the bottom up:
 //!
 //! | Layer | Modules |
 //! |---|---|
