@@ -1,7 +1,7 @@
-//! Allocation when the hot path will not do: a miss, a batch, another stream or pool, or a listener.
+//! Allocation when the hot path will not do: a miss, another stream or pool, or a listener.
 
 use parking_lot::MutexGuard;
-use vmheap_planner::{BlockFlags, Bytes, PoolId, Request, StreamId, round_size};
+use vmheap_planner::{BlockFlags, Bytes, PoolId, StreamId, round_size};
 
 use super::room::{self, Client, Site};
 use super::{Asker, Books, Engine, Grant, Session};
@@ -116,17 +116,9 @@ impl Session<'_> {
     pub(super) fn pre_allocate(&mut self) -> Result<()> {
         let (pool, size) = (PoolId::DEFAULT, round_size(self.engine.config.pre_alloc));
         let mut client = Client::new(pool, StreamId(0), BlockFlags::empty());
-        let mut request = Request {
-            arena: pool.large(),
-            stream: client.stream,
-            size,
-            ceiling: Bytes::MAX,
-            may_copy: false,
-        };
-        if size == 0 || room::make_room(self, &mut request)?.is_some() {
+        if size == 0 || room::room_for(self, &mut client, pool.large(), size, false)?.is_some() {
             return Ok(());
         }
-        client.ceiling = request.ceiling;
         Err(Error::OutOfMemory(self.explain(&client, &[size])))
     }
 }
