@@ -45,8 +45,10 @@ pub struct Event {
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 pub enum EventKind {
     /// A block was allocated for `requested` bytes. The blocks of one call to `alloc_batch` share a `batch`.
+    #[non_exhaustive]
     Allocate { block: u64, requested: u64, movable: bool, batch: Option<u64> },
     /// A block was freed.
+    #[non_exhaustive]
     Free { block: u64, requested: u64 },
     /// A freed block's memory can be used again: at once, or when its streams and graphs are done.
     Reusable,
@@ -59,36 +61,48 @@ pub enum EventKind {
     /// A chunk was unmapped from an address.
     Unmap,
     /// A movable block came to `address`, and to `stream`, `from` another address.
+    #[non_exhaustive]
     Move { block: u64, from: u64 },
     /// Memory was remapped or copied, or a compaction was asked for.
     Compaction(Box<Compaction>),
     /// A request for `size` bytes failed.
     OutOfMemory,
     /// `stream` uses the block until it is freed.
+    #[non_exhaustive]
     Use { block: u64 },
     /// The work so far on `stream` uses the block.
+    #[non_exhaustive]
     FinishOn { block: u64 },
     /// The block was pinned for `stream`.
+    #[non_exhaustive]
     Pin { block: u64 },
     /// That pin was dropped.
+    #[non_exhaustive]
     Unpin { block: u64 },
     /// The heap marked a point in the work of `stream`. Each stream's `fence` numbers rise.
+    #[non_exhaustive]
     Fence { fence: u64 },
     /// The heap saw the work of `stream` complete up to that fence.
+    #[non_exhaustive]
     Complete { fence: u64 },
     /// The program called [`Heap::mark_step`](crate::Heap::mark_step).
     Step,
     /// The program called [`Heap::trim`](crate::Heap::trim).
     Trim,
     /// A capture on `stream`, into `pool`, was announced.
+    #[non_exhaustive]
     BeginCapture { graph: u64 },
     /// `stream` was seen to be part of the capture.
+    #[non_exhaustive]
     JoinCapture { graph: u64 },
     /// The capture ended.
+    #[non_exhaustive]
     EndCapture { graph: u64 },
     /// The graph holds the block's memory for its life.
+    #[non_exhaustive]
     Keep { block: u64, graph: u64 },
     /// The graph is gone.
+    #[non_exhaustive]
     DropGraph { graph: u64 },
     /// `pool` went to sleep.
     Sleep,

@@ -104,7 +104,7 @@ impl Scribe {
     fn translate(&mut self, event: &Event) -> Option<Entry> {
         let (stream, pool) = (self.stream(event.stream), event.pool);
         match event.kind {
-            EventKind::Allocate { block, requested: bytes, movable, batch } => {
+            EventKind::Allocate { block, requested: bytes, movable, batch, .. } => {
                 // A snapshot shows the first blocks of a batch that is waiting for room for the rest.
                 if self.blocks.insert(block, Block::default()).is_some() {
                     self.rows.push(Entry::Free { block });
@@ -115,35 +115,37 @@ impl Scribe {
                 self.blocks.get_mut(&block)?.dropped = true;
                 self.free_if_unpinned(block)
             }
-            EventKind::Use { block } => self.knows(block).then_some(Entry::Use { block, stream }),
-            EventKind::FinishOn { block } => self.knows(block).then_some(Entry::FinishOn { block, stream }),
-            EventKind::Pin { block } => {
+            EventKind::Use { block, .. } => self.knows(block).then_some(Entry::Use { block, stream }),
+            EventKind::FinishOn { block, .. } => {
+                self.knows(block).then_some(Entry::FinishOn { block, stream })
+            }
+            EventKind::Pin { block, .. } => {
                 self.blocks.get_mut(&block)?.pins.push(stream);
                 Some(Entry::Pin { block, stream })
             }
-            EventKind::Unpin { block } => self.unpin(block, stream),
-            EventKind::Fence { fence } => {
+            EventKind::Unpin { block, .. } => self.unpin(block, stream),
+            EventKind::Fence { fence, .. } => {
                 Some(Entry::Fence { fence: self.fences.open(stream, fence), stream })
             }
-            EventKind::Complete { fence } => {
+            EventKind::Complete { fence, .. } => {
                 Some(Entry::Done { fence: self.fences.complete(stream, fence)? })
             }
             EventKind::Step => Some(Entry::MarkStep),
             EventKind::Trim => Some(Entry::EmptyCache),
             EventKind::OutOfMemory => Some(Entry::Oom { bytes: event.size.unsigned_abs(), stream }),
-            EventKind::BeginCapture { graph } => {
+            EventKind::BeginCapture { graph, .. } => {
                 self.graphs.insert(graph).then_some(Entry::BeginCapture { graph, stream, pool })
             }
-            EventKind::JoinCapture { graph } => {
+            EventKind::JoinCapture { graph, .. } => {
                 self.graphs.contains(&graph).then_some(Entry::JoinCapture { graph, stream })
             }
-            EventKind::EndCapture { graph } => {
+            EventKind::EndCapture { graph, .. } => {
                 self.graphs.contains(&graph).then_some(Entry::EndCapture { graph })
             }
-            EventKind::Keep { block, graph } => {
+            EventKind::Keep { block, graph, .. } => {
                 (self.knows(block) && self.graphs.contains(&graph)).then_some(Entry::Keep { block, graph })
             }
-            EventKind::DropGraph { graph } => {
+            EventKind::DropGraph { graph, .. } => {
                 self.graphs.remove(&graph).then_some(Entry::DropGraph { graph })
             }
             EventKind::Sleep => Some(Entry::Sleep { pool }),
