@@ -105,6 +105,11 @@ impl Arena {
         u64::from(self.chunks.count()) * self.chunk
     }
 
+    /// Bytes in its chunks that have no home: spare, or on their way out.
+    pub(crate) fn homeless_bytes(&self) -> Bytes {
+        u64::from(self.chunks.count() - self.chunks.home_count()) * self.chunk
+    }
+
     /// How many stale slots are still mapped.
     pub fn stale_count(&self) -> u32 {
         self.chunks.stale_count()
@@ -149,6 +154,14 @@ impl Arena {
     pub fn mappings(&self) -> impl Iterator<Item = (Slot, Backing)> {
         let slots = (0..self.chunks.frontier().0).map(Slot);
         slots.map(|slot| (slot, self.backing(slot))).filter(|(_, backing)| *backing != Backing::Unmapped)
+    }
+
+    /// Every chunk that has a home, by address.
+    pub fn homes(&self) -> impl Iterator<Item = (Slot, ChunkId)> {
+        self.mappings().filter_map(|(slot, backing)| match backing {
+            Backing::Home(chunk) => Some((slot, chunk)),
+            Backing::Unmapped | Backing::Stale { .. } => None,
+        })
     }
 
     /// Every chunk.

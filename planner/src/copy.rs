@@ -2,23 +2,25 @@
 //!
 //! Each strategy drafts its moves and prices them, and the cheapest draft that works is the plan.
 
+mod draft;
 mod evacuate;
 mod join;
 mod layout;
 mod slide;
 mod squeeze;
 
-use self::layout::{Draft, Layout};
+use self::draft::Draft;
+use self::layout::Layout;
 use crate::arena::Backing;
-use crate::plan::{Plan, Step};
-use crate::route::Route;
-use crate::space::Space;
+use crate::plan::{Plan, Route, Step};
+use crate::space::{Space, Standing};
 use crate::timeline::{Marks, StreamId};
 use crate::units::{ArenaId, Bytes, Extent};
-use crate::window::{Standing, Supply, Survey};
+use crate::window::{Supply, Survey};
 
 impl Space {
-    /// Whether an arena has blocks that copying could move. Small arenas are never copied in: all of one is worth less than a few large chunks.
+    /// Whether an arena has blocks that copying could move. Small arenas are never copied in: all of one
+    /// is worth less than a few large chunks.
     pub fn may_copy_in(&self, id: ArenaId) -> bool {
         let arena = self.arena(id);
         !id.is_small() && arena.has_movable_blocks() && !arena.is_frozen() && !self.capturing
@@ -84,7 +86,7 @@ impl Space {
             let mut after = self.clone();
             after.rehearse(&copies);
             let arena = after.arena(id);
-            let survey = Survey::new(&after, arena, stream, reach, after.full_depth(arena, size));
+            let survey = Survey::thorough(&after, arena, stream, reach, size);
             Some((copies, survey.back(id, survey.choose(size, supply)?, supply)))
         })
     }

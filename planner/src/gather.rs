@@ -1,13 +1,13 @@
-//! Questions with no particular request: how much could be had, and how to gather what is free.
+//! The largest span that could be had: by any route, or by gathering what is free.
 
 use std::borrow::Cow;
 
 use crate::cost::Cost;
-use crate::route::Route;
-use crate::space::Space;
+use crate::plan::Route;
+use crate::space::{Space, Standing};
 use crate::timeline::StreamId;
 use crate::units::{ALIGNMENT, ArenaId, Bytes, PoolId};
-use crate::window::{Standing, Survey};
+use crate::window::{Depth, Survey};
 
 /// A span to make with no growth and no other stream's busy bytes, and by what means.
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +42,8 @@ impl Space {
     /// The largest request that would succeed by any route, if the heap may reserve up to `ceiling`.
     pub fn available(&self, pool: PoolId, stream: StreamId, ceiling: Bytes, may_copy: bool) -> Bytes {
         let bound = self.upper_bound(pool) / ALIGNMENT * ALIGNMENT;
-        let reach = if self.capturing { Standing::Finished } else { Standing::Busy };
         let by_window = |id: ArenaId, low: Bytes, high: Bytes| {
-            let survey = Survey::new(self, self.arena(id), stream, reach, crate::window::Depth::Full);
+            let survey = Survey::new(self, self.arena(id), stream, self.utmost_reach(), Depth::Full);
             let supply = self.utmost_supply(id, ceiling);
             greatest(low, high, ALIGNMENT, |size| survey.choose(size, supply).is_some())
         };
@@ -119,11 +118,10 @@ impl Space {
         let arena = self.arena(id);
         let mut supply = self.supply(id, size, 0);
         supply.remap &= remap;
-        let survey = Survey::new(self, arena, stream, Standing::Finished, self.full_depth(arena, size));
+        let survey = Survey::thorough(self, arena, stream, Standing::Finished, size);
         let departures = self.departure_waits(id);
         match survey.choose(size, supply) {
-            Some(window) if self.rules.late_unmap => Route::Room(survey.back(id, window, supply)),
-            Some(window) => self.complete_without_aliases(&survey, id, window, supply),
+            Some(window) => self.route_window(&survey, id, window, supply),
             None if !self.rules.late_unmap && !departures.is_empty() => Route::HostWait(departures),
             None if copy && may_copy && self.may_copy_in(id) => {
                 self.route_copy(id, stream, size, supply, Standing::Finished).unwrap_or(Route::Exhausted)

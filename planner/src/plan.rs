@@ -92,9 +92,30 @@ pub struct Plan {
     pub steps: Vec<Step>,
 }
 
+/// The next thing to do for a request, or towards some other goal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// After this, the hot path serves the request in the plan's arena.
+    Room(Plan),
+    /// Do this and ask again.
+    Prepare(Plan),
+    /// Let go of the lock, wait for this work and ask again.
+    HostWait(Marks),
+    /// Nothing would help.
+    Exhausted,
+}
+
 impl Plan {
     pub(crate) fn new(arena: ArenaId, stream: StreamId) -> Self {
         Self { arena, stream, steps: Vec::new() }
+    }
+
+    pub(crate) fn unless_empty(
+        arena: ArenaId,
+        stream: StreamId,
+        steps: impl Iterator<Item = Step>,
+    ) -> Option<Self> {
+        Some(Self { arena, stream, steps: steps.collect() }).filter(|plan| !plan.steps.is_empty())
     }
 
     pub(crate) fn wait_for(&mut self, marks: &Marks) {

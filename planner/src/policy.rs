@@ -45,3 +45,38 @@ impl Policy {
         (peak_allocated as f64 * (1.0 + slack)) as Bytes
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Policy;
+
+    /// The slack, in 1024ths, of a heap of `chunks` chunks.
+    fn slack(policy: &Policy, chunks: u64, allocations: u64) -> u64 {
+        policy.limit(chunks << 20, 1 << 20, allocations).div_ceil(chunks << 10) - 1024
+    }
+
+    fn after(remapped: u64, revived: u64) -> Policy {
+        let mut policy = Policy::new(1.0 / 1024.0);
+        policy.charge(remapped, revived, 0);
+        policy
+    }
+
+    #[test]
+    fn the_slack_doubles_with_each_heap_and_a_half_up_to_six_times() {
+        let slacks = [0, 14_999, 15_000, 30_000, 90_000, 900_000].map(|it| slack(&after(it, 0), 10_000, 0));
+        assert_eq!(slacks, [1, 1, 2, 4, 64, 64]);
+    }
+
+    #[test]
+    fn a_small_heap_counts_as_4096_chunks_and_a_revival_as_a_tenth() {
+        assert_eq!([after(4095, 9), after(4095, 10)].map(|it| slack(&it, 10, 0)), [1, 2]);
+    }
+
+    #[test]
+    fn each_allocation_forgives_a_hundredth_of_a_chunk_once() {
+        let mut policy = after(4097, 0);
+        assert_eq!([100, 101].map(|allocations| slack(&policy, 10, allocations)), [2, 1]);
+        policy.charge(1, 0, 150);
+        assert_eq!([200, 201].map(|allocations| slack(&policy, 10, allocations)), [2, 1]);
+    }
+}

@@ -3,11 +3,11 @@
 //! The routes, from the cheapest: grow or remap; wait on the device; take over another arena's
 //! capacity; put a small request in the large arena; wait on the host; copy.
 
-use crate::plan::{Plan, Step};
-use crate::space::Space;
+use crate::plan::{Plan, Route, Step};
+use crate::space::{Space, Standing};
 use crate::timeline::{Marks, StreamId};
-use crate::units::{ArenaId, Bytes, PoolId};
-use crate::window::{Depth, Evict, Standing, Supply, Survey, Window};
+use crate::units::{ArenaId, Bytes};
+use crate::window::{Depth, Supply, Survey, Window};
 
 /// A request that the hot path could not serve.
 #[derive(Clone, Copy, Debug)]
@@ -22,19 +22,6 @@ pub struct Request {
     pub ceiling: Bytes,
     /// Movable blocks may be copied.
     pub may_copy: bool,
-}
-
-/// The next thing to do for a request.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// After this, the hot path serves the request in the plan's arena.
-    Room(Plan),
-    /// Do this and ask again.
-    Prepare(Plan),
-    /// Let go of the lock, wait for this work and ask again.
-    HostWait(Marks),
-    /// Nothing would help.
-    Exhausted,
 }
 
 impl Space {
@@ -53,47 +40,44 @@ impl Space {
         route.unwrap_or(Route::Exhausted)
     }
 
-    pub(crate) fn headroom_under(&self, ceiling: Bytes) -> Bytes {
-        self.rules.capacity.min(ceiling).saturating_sub(self.reserved())
+    fn supply_for(&self, request: Request) -> Supply {
+        self.supply(
+            request.arena,
+            request.size,
+            self.limit_under(request.ceiling).saturating_sub(self.reserved()),
+        )
     }
 
     /// Grows or remaps. Makes the stream wait only if capacity cannot cover the shortfall.
     fn complete_window(&self, request: Request) -> Option<Route> {
         let Request { arena: id, stream, size, .. } = request;
         let arena = self.arena(id);
-        let supply = self.supply(id, size, self.headroom_under(request.ceiling));
+        let supply = self.supply_for(request);
         let attempt = |reach, depth| {
             let survey = Survey::new(self, arena, stream, reach, depth);
             survey.choose(size, supply).map(|window| (survey, window))
         };
         let mut best = attempt(Standing::Finished, Depth::Quick(size));
         let has_room = best.as_ref().is_some_and(|(_, window)| window.maps <= supply.spare + supply.growth);
-        if !has_room && self.full_depth(arena, size) == Depth::Full {
+        if !has_room && Depth::enough(self, arena, size) == Depth::Full {
             best = best.or_else(|| attempt(Standing::Finished, Depth::Full));
             let waiting = if self.capturing { None } else { attempt(Standing::Busy, Depth::Full) };
             // A wait on the device is cheaper than a mapping.
             best = best.into_iter().chain(waiting).min_by_key(|(_, window)| window.maps);
         }
         let (survey, window) = best?;
-        Some(match self.rules.late_unmap {
-            true => Route::Room(survey.back(id, window, supply)),
-            false => self.complete_without_aliases(&survey, id, window, supply),
-        })
+        Some(self.route_window(&survey, id, window, supply))
     }
 
-    /// Frees the donors of their addresses first, so that no chunk ever has two.
-    pub(crate) fn complete_without_aliases(
-        &self,
-        survey: &Survey,
-        id: ArenaId,
-        window: Window,
-        supply: Supply,
-    ) -> Route {
-        let donors = survey.donors_for(window, supply);
-        let departures = self.departure_waits(id);
+    /// The next stage of completing `window`. With late unmap off, the donors first lose their addresses,
+    /// so that no chunk ever has two.
+    pub(crate) fn route_window(&self, survey: &Survey, id: ArenaId, window: Window, supply: Supply) -> Route {
+        let donors = if self.rules.late_unmap { Vec::new() } else { survey.donors_for(window, supply) };
         if donors.is_empty() {
             return Route::Room(survey.back(id, window, supply));
-        } else if !departures.is_empty() {
+        }
+        let departures = self.departure_waits(id);
+        if !departures.is_empty() {
             return Route::HostWait(departures);
         }
         let extents = || donors.iter().map(|slots| slots.extent(survey.arena.chunk_size()));
@@ -105,33 +89,12 @@ impl Space {
         Route::Prepare(plan)
     }
 
-    pub(crate) fn lenders(&self, borrower: ArenaId) -> impl Iterator<Item = ArenaId> {
-        let others = self.arenas().filter(move |&(id, arena)| id != borrower && arena.held_bytes() > 0);
-        others.map(|(id, _)| id).filter(|_| self.rules.remap)
-    }
-
-    /// What an arena could draw on if the host waited, and the others gave up their free chunks.
-    pub(crate) fn utmost_supply(&self, id: ArenaId, ceiling: Bytes) -> Supply {
-        let lent: Bytes = self.lenders(id).map(|lender| self.sheddable(lender)).sum();
-        let headroom = self.rules.capacity.min(ceiling).saturating_sub(self.reserved() - lent);
-        let supply = self.supply(id, 0, headroom);
-        match self.capturing {
-            true => supply,
-            false => Supply {
-                spare: supply.spare + self.arena(id).chunks.departing_count(),
-                allowed: 0,
-                evict: Evict::All,
-                ..supply
-            },
-        }
-    }
-
     /// Clears what stands between a request and a window: other arenas' chunks, or stale slots.
     fn unblock_window(&self, request: Request, may_wait: bool) -> Option<Route> {
         let Request { arena: id, stream, size, .. } = request;
         (!self.capturing).then_some(())?;
         let arena = self.arena(id);
-        let survey = Survey::new(self, arena, stream, Standing::Busy, self.full_depth(arena, size));
+        let survey = Survey::thorough(self, arena, stream, Standing::Busy, size);
         let window = survey.choose(size, self.utmost_supply(id, request.ceiling))?;
         self.unblock(request, window.must_create, may_wait)
     }
@@ -140,7 +103,7 @@ impl Space {
     fn unblock(&self, request: Request, chunks: u32, may_wait: bool) -> Option<Route> {
         let Request { arena: id, stream, .. } = request;
         let wanted = self.reserved() + u64::from(chunks) * self.arena(id).chunk_size();
-        let excess = wanted.saturating_sub(self.rules.capacity.min(request.ceiling));
+        let excess = wanted.saturating_sub(self.limit_under(request.ceiling));
         let lenders: Vec<_> = self.lenders(id).filter(|_| excess > 0).collect();
         let waits = || if excess > 0 { None } else { Some(self.stale_waits(id)).filter(|it| !it.is_empty()) };
         match self.route_shed(&lenders, stream, excess, may_wait) {
@@ -149,36 +112,10 @@ impl Space {
         }
     }
 
-    /// The next stage of giving back `bytes` from `arenas`.
-    pub fn route_shed(&self, arenas: &[ArenaId], stream: StreamId, bytes: Bytes, may_wait: bool) -> Route {
-        let each = || arenas.iter().copied();
-        let departing = |id| u64::from(self.arena(id).chunks.departing_count()) * self.arena(id).chunk_size();
-        let to_vacate = bytes.saturating_sub(each().map(departing).sum());
-        let vacate = |finished| each().find_map(|id| self.plan_vacate(id, stream, to_vacate, finished));
-        let plan = each()
-            .find_map(|id| self.plan_release(id, stream).or_else(|| self.plan_sweep(id, stream, false)))
-            .or_else(|| vacate(true))
-            .or_else(|| vacate(false).filter(|_| may_wait));
-        if let Some(plan) = plan {
-            return Route::Prepare(plan);
-        }
-        let mut waits: Marks =
-            each().flat_map(|id| self.departure_waits(id).iter().collect::<Vec<_>>()).collect();
-        // What is left awaits other streams, or lies across the spans of several.
-        if waits.is_empty() && to_vacate > 0 && each().any(|id| self.sheddable(id) > 0) {
-            waits = self.timeline.all_outstanding();
-        }
-        if may_wait && !self.capturing && !waits.is_empty() {
-            Route::HostWait(waits)
-        } else {
-            Route::Exhausted
-        }
-    }
-
     fn copy(&self, request: Request) -> Option<Route> {
         let Request { arena: id, stream, size, .. } = request;
         (request.may_copy && self.may_copy_in(id)).then_some(())?;
-        let supply = self.supply(id, size, self.headroom_under(request.ceiling));
+        let supply = self.supply_for(request);
         let utmost = self.utmost_supply(id, request.ceiling);
         if let Some(route) = self.route_copy(id, stream, size, supply, Standing::Busy) {
             return Some(route);
@@ -187,13 +124,5 @@ impl Space {
             utmost.growth + utmost.spare > supply.growth + supply.spare || self.arena(id).stale_count() > 0;
         (is_more && self.copying_reaches(id, stream, size, utmost)).then_some(())?;
         self.unblock(request, utmost.growth, true)
-    }
-
-    /// More than any request in `pool` could get, without looking at a single span.
-    pub fn upper_bound(&self, pool: PoolId) -> Bytes {
-        let usable = self
-            .arenas()
-            .filter(|&(id, arena)| !arena.is_asleep() && (id.pool() == pool || !arena.is_frozen()));
-        self.headroom() + usable.map(|(_, arena)| arena.held_bytes() - arena.live_bytes()).sum::<Bytes>()
     }
 }

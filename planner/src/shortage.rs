@@ -7,8 +7,8 @@ use crate::arena::State;
 use crate::route::Request;
 use crate::space::{BlockId, Space};
 use crate::timeline::StreamId;
-use crate::units::{ArenaId, Bytes, PoolId, SpanId};
-use crate::window::{Depth, Standing, Supply, Survey};
+use crate::units::{ArenaId, Bytes, Offset, PoolId, SpanId};
+use crate::window::{Depth, Supply, Survey};
 
 /// How many obstacles are named.
 const NAMED: usize = 8;
@@ -48,10 +48,9 @@ impl Space {
     /// amount would do, since the pool has no window of addresses that large.
     pub fn shortfall(&self, request: Request) -> Option<Bytes> {
         let Request { stream, size, ceiling, .. } = request;
-        let reach = if self.capturing { Standing::Finished } else { Standing::Busy };
         let in_arena = |id: ArenaId| {
             let (arena, supply) = (self.arena(id), self.utmost_supply(id, ceiling));
-            let survey = Survey::new(self, arena, stream, reach, Depth::Full);
+            let survey = Survey::new(self, arena, stream, self.utmost_reach(), Depth::Full);
             let mut chunks =
                 survey.choose(size, Supply { growth: u32::MAX, allowed: 0, ..supply })?.must_create;
             if request.may_copy && self.may_copy_in(id) {
@@ -63,9 +62,8 @@ impl Space {
                 chunks =
                     (least.max(supply.growth + 1)..chunks.min(least + 3)).find(is_enough).unwrap_or(chunks);
             }
-            let lent: Bytes = self.lenders(id).map(|lender| self.sheddable(lender)).sum();
-            let wanted = self.reserved() - lent + u64::from(chunks) * arena.chunk_size();
-            Some(wanted.saturating_sub(self.rules.capacity.min(ceiling)))
+            let wanted = self.reserved_after_lending(id) + u64::from(chunks) * arena.chunk_size();
+            Some(wanted.saturating_sub(self.limit_under(ceiling)))
         };
         let fallback = request.arena.is_small().then(|| request.arena.pool().large());
         [request.arena].into_iter().chain(fallback).filter_map(in_arena).min()
@@ -86,7 +84,7 @@ impl Space {
             }
             let chunk = arena.chunk_size();
             // The last block seen and its size, and where the free bytes after it start.
-            let (mut below, mut hole): (Option<(Bytes, SpanId)>, u64) = (None, 0);
+            let (mut below, mut hole): (Option<(Bytes, SpanId)>, Offset) = (None, 0);
             for (span_id, span) in arena.spans().filter(|(_, span)| !matches!(span.state, State::Free(_))) {
                 let above = (span.state != State::Gap).then_some((span.size, span_id));
                 let (head_end, tail_start) = (hole.next_multiple_of(chunk), span.offset / chunk * chunk);

@@ -2,12 +2,15 @@
 
 mod apply;
 mod blocks;
+mod hazards;
+mod validate;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 pub use self::blocks::{BlockId, Freed};
-use crate::arena::{Arena, BrokenInvariant, State};
+pub(crate) use self::hazards::Standing;
+use crate::arena::Arena;
 use crate::cost::Prices;
 use crate::policy::Policy;
 use crate::rhythm::Rhythm;
@@ -156,6 +159,11 @@ impl Space {
         self.rules.capacity.saturating_sub(self.reserved)
     }
 
+    /// The most that may be reserved, if the driver allows no more than `ceiling`.
+    pub(crate) fn limit_under(&self, ceiling: Bytes) -> Bytes {
+        self.rules.capacity.min(ceiling)
+    }
+
     /// How much the policy would rather grow by than remap, for `wanted` more allocated bytes.
     pub(crate) fn allowance(&self, wanted: Bytes) -> Bytes {
         let peak = self.peak_resident.max(self.resident.saturating_add(wanted));
@@ -185,22 +193,5 @@ impl Space {
             _ => {}
         }
         self.choose_merging();
-    }
-
-    /// Recounts everything.
-    pub fn validate(&self) -> Result<(), BrokenInvariant> {
-        let ensure = BrokenInvariant::unless;
-        self.arenas.iter().try_for_each(|arena| arena.validate(self.shared))?;
-        let awake = || self.arenas.iter().filter(|arena| !arena.asleep);
-        ensure(awake().map(Arena::held_bytes).sum::<Bytes>() == self.reserved, "reserved bytes add up")?;
-        ensure(awake().map(Arena::live_bytes).sum::<Bytes>() == self.resident, "resident bytes add up")?;
-        for arena in &self.arenas {
-            for (_, span) in arena.spans() {
-                if let (State::Awaiting { .. }, Some(ties)) = (span.state, arena.ties(span)) {
-                    ensure(self.is_binding(ties), "a block awaits only what is unfinished")?;
-                }
-            }
-        }
-        Ok(())
     }
 }

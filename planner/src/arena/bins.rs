@@ -229,3 +229,38 @@ fn join(spans: &mut Spans, lower: SpanId, higher: SpanId) -> SpanId {
         higher
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn depth(spans: &Spans, at: SpanId) -> u32 {
+        spans
+            .get(at)
+            .map_or(0, |span| 1 + span.children.map(|it| depth(spans, it)).into_iter().max().unwrap())
+    }
+
+    #[test]
+    fn sixteen_bins_share_each_power_of_two() {
+        let bins = [1, 15, 16, 31, 32, 33, 34, 64, 1 << 40].map(|units| bin_of(units * ALIGNMENT));
+        assert_eq!(bins, [1, 15, 16, 31, 32, 32, 33, 48, 37 * 16]);
+    }
+
+    #[test]
+    fn evenly_spaced_equal_holes_make_a_shallow_tree() {
+        for stride in [1, 2, 3, 8, 34] {
+            let (mut spans, mut rest) = Spans::new(1 << 40);
+            let mut next = || {
+                let after = spans.split(rest, ALIGNMENT);
+                std::mem::replace(&mut rest, after)
+            };
+            let holes: Vec<_> = (0..2048).filter_map(|_| (0..stride).map(|_| next()).max()).collect();
+            let mut bins = Bins::default();
+            holes.iter().for_each(|&id| bins.insert(&mut spans, id));
+            assert!(depth(&spans, bins.roots[1]) <= 33, "stride {stride}");
+            // Taking the root each time is the worst case for joining.
+            (0..1024).for_each(|_| bins.remove(&mut spans, bins.roots[1]));
+            assert!(depth(&spans, bins.roots[1]) <= 30, "stride {stride}");
+        }
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::Fault;
+use super::fault::Fault;
 use super::ranges::Ranges;
 use crate::units::SpanId;
 

@@ -4,7 +4,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::layout::{Cluster, Draft, Kind, Layout, Piece, best_of};
+use super::draft::{Draft, best_of};
+use super::layout::{Cluster, Kind, Layout, Piece};
 use super::slide::Packer;
 use crate::plan::Move;
 use crate::units::{Bytes, Extent, Offset};

@@ -4,7 +4,8 @@
 //! A slide cannot cross a gap, so without this the free bytes at the ends of many islands could
 //! never be put together.
 
-use super::layout::{Cluster, Draft, Kind, Layout};
+use super::draft::Draft;
+use super::layout::{Cluster, Kind, Layout};
 use super::slide::{Packer, maps_to_finish};
 use crate::arena::Backing;
 use crate::units::{Bytes, Extent, Slot, Slots};

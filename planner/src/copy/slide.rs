@@ -1,6 +1,7 @@
 //! Sliding a run of blocks down, so that the holes between them become one.
 
-use super::layout::{Draft, Kind, Layout, best_of};
+use super::draft::{Draft, best_of};
+use super::layout::{Kind, Layout};
 use crate::plan::Move;
 use crate::units::{Bytes, Extent, Offset, SpanId};
 

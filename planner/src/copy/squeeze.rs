@@ -3,7 +3,8 @@
 //! It needs neither a hole that holds a whole block nor a second address for a chunk, so it works
 //! between fixed blocks and with late unmap off.
 
-use super::layout::{Draft, Kind, Layout};
+use super::draft::Draft;
+use super::layout::{Kind, Layout};
 use super::slide::Packer;
 use crate::units::Extent;
 

@@ -1,34 +1,12 @@
 //! Enters the steps of a plan in the books.
 
 use super::{BlockId, Space};
-use crate::arena::{Arena, Span, State};
+use crate::arena::State;
 use crate::plan::{Plan, Step};
-use crate::timeline::{Mark, StreamId};
+use crate::timeline::StreamId;
 use crate::units::{ArenaId, Extent, Slots};
 
 impl Space {
-    /// Whether `span` is free, or could be made so by waiting for streams.
-    pub(crate) fn is_takeable(&self, arena: &Arena, span: &Span) -> bool {
-        match span.state {
-            State::Free(_) => true,
-            State::Awaiting { .. } => arena.ties(span).is_some_and(|ties| !ties.is_held()),
-            State::Gap | State::Live { .. } => false,
-        }
-    }
-
-    /// The work that `stream` must wait for before it touches the bytes of `span`.
-    pub(crate) fn hazards(&self, arena: &Arena, span: &Span, stream: StreamId) -> impl Iterator<Item = Mark> {
-        let own = match span.state {
-            State::Gap => None,
-            State::Free(mark) | State::Awaiting { freed: mark, .. } => Some(mark),
-            State::Live { born, .. } => Some(self.timeline.now(born.stream)),
-        };
-        let others = arena.ties(span).into_iter().flat_map(|ties| ties.marks());
-        own.into_iter()
-            .chain(others)
-            .filter(move |&mark| mark.stream != stream && !self.timeline.is_finished(mark))
-    }
-
     /// Enters one step, which the driver has carried out. Returns how many blocks it shifted.
     pub fn apply(&mut self, id: ArenaId, stream: StreamId, step: &Step) -> u64 {
         let arena = &mut self.arenas[id.index()];

@@ -4,9 +4,8 @@ use std::cmp::Reverse;
 
 use super::Space;
 use crate::arena::{BlockFlags, Span, State, Ties};
-use crate::plan::{Plan, Step};
-use crate::timeline::{Mark, Marks, StreamId};
-use crate::units::{ArenaId, Bytes, Extent, SpanId, round_size};
+use crate::timeline::{Mark, StreamId};
+use crate::units::{ArenaId, Bytes, Extent, Offset, SpanId, round_size};
 
 /// A block, wherever it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -76,30 +75,12 @@ impl Space {
         self.peak_resident = self.peak_resident.max(self.resident);
     }
 
-    /// The plan that gives particular bytes to `stream`, unless they are not all free or awaiting streams.
-    pub fn plan_claim(&mut self, id: ArenaId, stream: StreamId, extent: Extent) -> Option<Plan> {
-        let arena = &mut self.arenas[id.index()];
-        if extent.end > u64::from(arena.slot_count()) * arena.chunk_size() {
-            return None;
-        }
-        let spans: Vec<Span> = arena.overlapping(extent).map(|(_, span)| *span).collect();
-        let mut waits = Marks::default();
-        for span in &spans {
-            self.is_takeable(self.arena(id), span).then_some(())?;
-            waits.extend(self.hazards(self.arena(id), span, stream));
-        }
-        let mut plan = Plan::new(id, stream);
-        plan.wait_for(&waits);
-        plan.steps.push(Step::Claim(extent));
-        Some(plan)
-    }
-
     /// Makes a block of bytes that `stream` has just claimed.
     pub fn take_at(
         &mut self,
         arena: ArenaId,
         stream: StreamId,
-        start: u64,
+        start: Offset,
         requested: Bytes,
         flags: BlockFlags,
     ) -> BlockId {

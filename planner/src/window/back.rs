@@ -1,8 +1,10 @@
 //! Turns a window into steps: which chunk backs each of its gaps.
 
-use super::choose::{Role, Roles, Supply, Window};
+use super::choose::Window;
+use super::roles::{Role, Roles};
+use super::supply::Supply;
 use super::survey::Survey;
-use crate::arena::Residence;
+use crate::arena::{Backing, Residence};
 use crate::plan::{Plan, Step};
 use crate::timeline::Marks;
 use crate::units::{ArenaId, Extent, Slot, Slots};
@@ -66,7 +68,7 @@ impl Survey<'_> {
     }
 
     fn is_home(&self, slot: Slot) -> bool {
-        matches!(self.arena.backing(slot), crate::arena::Backing::Home(_))
+        matches!(self.arena.backing(slot), Backing::Home(_))
     }
 
     /// Extends a claim over the free bytes left in its last chunk, or a run of small requests would

@@ -1,33 +1,9 @@
 //! Picks the window that needs the fewest new mappings.
 
+use super::roles::{Role, Roles};
+use super::supply::Supply;
 use super::survey::Survey;
-use crate::arena::{Backing, Chunks};
-use crate::units::{Bytes, ChunkId, Extent, Slot, Slots};
-
-/// Where the chunks for a window may come from, besides the free ones.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Supply {
-    /// Chunks that exist and have no address.
-    pub(crate) spare: u32,
-    /// Chunks that may be created.
-    pub(crate) growth: u32,
-    /// How many of those the policy prefers to remapping.
-    pub(crate) allowed: u32,
-    /// Free chunks may change home.
-    pub(crate) remap: bool,
-    /// Which stale slots may be unmapped to make way.
-    pub(crate) evict: Evict,
-    /// Stale slots will be wanted again, so one is unmapped only if no window avoids that.
-    pub(crate) keep_stale: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Evict {
-    Never,
-    Finished,
-    /// As if the host had waited. Such a window answers a question, and cannot be carried out.
-    All,
-}
+use crate::units::{Bytes, Extent, Slots};
 
 /// Addresses that can be made one free span.
 #[derive(Clone, Copy, Debug)]
@@ -37,71 +13,6 @@ pub(crate) struct Window {
     pub(crate) maps: u32,
     /// How many chunks it needs beyond the free and spare ones.
     pub(crate) must_create: u32,
-}
-
-/// What a slot of a run brings to a window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
-    /// Its chunk has to stay where it is, and does.
-    Fixed,
-    /// It needs a chunk.
-    Empty,
-    /// It needs a chunk, once its stale mapping is gone.
-    Evictable,
-    /// Its stale mapping can neither go nor serve.
-    Blocked,
-    /// A wholly free chunk is mapped here. If the window has that chunk twice, one mapping must go.
-    Offer { chunk: ChunkId, at_home: bool, can_go: bool },
-}
-
-/// Classifies slots for one survey and supply.
-pub(super) struct Roles<'a> {
-    survey: &'a Survey<'a>,
-    chunks: &'a Chunks,
-    evict: Evict,
-    /// By chunk: wholly free, and allowed to change home.
-    donor: Vec<bool>,
-    pub(super) donors: u32,
-}
-
-impl<'a> Roles<'a> {
-    pub(super) fn new(survey: &'a Survey<'a>, supply: Supply) -> Self {
-        let chunks = &survey.arena.chunks;
-        let mut roles =
-            Self { survey, chunks, evict: supply.evict, donor: vec![false; chunks.id_limit()], donors: 0 };
-        for stretch in survey.stretches.iter().filter(|_| supply.remap) {
-            for slot in stretch.extent.whole_slots(survey.arena.chunk_size()).iter() {
-                if let Backing::Home(chunk) = chunks.backing(slot) {
-                    roles.donor[chunk.index()] = true;
-                    roles.donors += 1;
-                }
-            }
-        }
-        roles
-    }
-
-    #[inline]
-    pub(super) fn of(&self, slot: Slot) -> Role {
-        match self.chunks.backing(slot) {
-            Backing::Unmapped => Role::Empty,
-            Backing::Home(chunk) if self.donor[chunk.index()] => {
-                Role::Offer { chunk, at_home: true, can_go: false }
-            }
-            Backing::Home(_) => Role::Fixed,
-            Backing::Stale { chunk, last_use } => {
-                let can_go = match self.evict {
-                    Evict::Never => false,
-                    Evict::Finished => self.survey.space.timeline.is_finished(last_use),
-                    Evict::All => true,
-                };
-                match (self.donor[chunk.index()], can_go) {
-                    (true, _) => Role::Offer { chunk, at_home: false, can_go },
-                    (false, true) => Role::Evictable,
-                    (false, false) => Role::Blocked,
-                }
-            }
-        }
-    }
 }
 
 /// Counts over the slots of a sliding window.

@@ -6,23 +6,12 @@
 use std::ops::Range;
 
 use crate::arena::{Arena, Span, State};
-use crate::space::Space;
+use crate::space::{Space, Standing};
 use crate::timeline::{Marks, StreamId};
 use crate::units::{Bytes, Extent, SpanId};
 
 /// How many of another stream's spans below the chunk size a quick survey looks at.
 const GLIMPSE: usize = 16;
-
-/// What it takes for the asking stream to use some free bytes, from least to most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Standing {
-    /// Nothing: they are its own.
-    Own,
-    /// A claim: they are another stream's, whose work on them has finished.
-    Finished,
-    /// A wait on the device.
-    Busy,
-}
 
 /// Which spans a survey starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +20,15 @@ pub(crate) enum Depth {
     Quick(Bytes),
     /// All of them. It finds more only where free spans of several streams or epochs touch.
     Full,
+}
+
+impl Depth {
+    /// The least at which a survey for `size` bytes misses nothing. A lone stream's free spans never touch.
+    pub(crate) fn enough(space: &Space, arena: &Arena, size: Bytes) -> Self {
+        let is_plain =
+            !space.is_shared() && arena.awaiting_bytes() == 0 && arena.all_free_spans().count() <= 1;
+        if is_plain { Self::Quick(size) } else { Self::Full }
+    }
 }
 
 /// Free spans that touch.
@@ -51,18 +49,6 @@ pub(crate) struct Survey<'a> {
     pub(crate) stretches: Vec<Stretch>,
     /// Stretches and gaps that touch, with at least one gap, by address.
     pub(crate) runs: Vec<Extent>,
-}
-
-impl Space {
-    /// How `stream` could come by the bytes of `span`, if at all.
-    #[inline]
-    pub(crate) fn standing(&self, arena: &Arena, span: &Span, stream: StreamId) -> Option<Standing> {
-        match span.state {
-            State::Free(mark) if mark.stream == stream => Some(Standing::Own),
-            State::Free(mark) if self.timeline.is_finished(mark) => Some(Standing::Finished),
-            _ => self.is_takeable(arena, span).then_some(Standing::Busy),
-        }
-    }
 }
 
 impl<'a> Survey<'a> {
@@ -111,6 +97,17 @@ impl<'a> Survey<'a> {
             }
         }
         survey
+    }
+
+    /// A survey that misses no window of `size` bytes.
+    pub(crate) fn thorough(
+        space: &'a Space,
+        arena: &'a Arena,
+        stream: StreamId,
+        reach: Standing,
+        size: Bytes,
+    ) -> Self {
+        Self::new(space, arena, stream, reach, Depth::enough(space, arena, size))
     }
 
     /// Returns where the run ends.

@@ -3,8 +3,8 @@
 use proptest::test_runner::{Config, RngSeed};
 use vmheap_planner::check::check;
 use vmheap_planner::{
-    ArenaId, BlockFlags, BlockId, Bytes, Cost, Extent, Plan, Policy, Prices, Request, Route, Rules, Slot,
-    Slots, Space, State, Step, StreamId,
+    ArenaId, BlockFlags, BlockId, Bytes, Cost, Extent, Mark, Plan, Policy, Prices, Request, Route, Rules,
+    Slot, Slots, Space, State, Step, StreamId,
 };
 
 /// Layouts are written in these.
@@ -36,6 +36,70 @@ pub enum Kind {
 
 pub fn plan(steps: &[Step]) -> Plan {
     Plan { arena: LARGE, stream: OURS, steps: steps.to_vec() }
+}
+
+pub fn rules(capacity: Bytes) -> Rules {
+    Rules {
+        capacity,
+        small_chunk: 2 << 20,
+        large_chunk: CHUNK,
+        small_limit: 0,
+        remap: true,
+        late_unmap: true,
+        prices: Prices::default(),
+    }
+}
+
+pub fn request(size: Bytes) -> Request {
+    Request { arena: LARGE, stream: OURS, size, ceiling: Bytes::MAX, may_copy: true }
+}
+
+/// Checks a plan and enters it, as the heap does.
+pub fn carry_out(space: &mut Space, plan: &Plan, room: Bytes, cost: &mut Cost) {
+    check(space, plan, room).unwrap();
+    *cost += plan.cost(space.arena(plan.arena).chunk_size());
+    space.charge(plan);
+    cost.moved_blocks += space.rehearse(plan);
+    space.validate().unwrap();
+}
+
+/// Follows routes to their end. Returns the arena in which they left `room`, if they did.
+pub fn follow(
+    space: &mut Space,
+    room: Bytes,
+    cost: &mut Cost,
+    next: impl Fn(&Space) -> Route,
+) -> Option<ArenaId> {
+    for _ in 0..64 {
+        match next(space) {
+            Route::Room(plan) => {
+                carry_out(space, &plan, room, cost);
+                return Some(plan.arena);
+            }
+            Route::Prepare(plan) => carry_out(space, &plan, 0, cost),
+            Route::HostWait(marks) => {
+                assert!(!space.capturing && !marks.is_empty());
+                for mark in marks.iter() {
+                    assert!(!space.timeline.is_finished(mark), "a wait for nothing");
+                    cost.host_waits += 1;
+                    space.finish(mark);
+                }
+            }
+            Route::Exhausted => return None,
+        }
+    }
+    panic!("the routes go round in circles");
+}
+
+/// Returns the arena in which the hot path then serves the request, if any.
+pub fn make_room(space: &mut Space, request: Request, cost: &mut Cost) -> Option<ArenaId> {
+    if space.arena(request.arena).largest_free(request.stream) >= request.size {
+        return Some(request.arena);
+    }
+    let copies = cost.copies;
+    let found = follow(space, request.size, cost, |space| space.route(request));
+    assert!(found.is_some() || cost.copies == copies, "blocks moved in vain");
+    found
 }
 
 #[derive(Clone)]
@@ -71,16 +135,7 @@ impl Books {
             }
         }
         slots.dedup();
-        let rules = Rules {
-            capacity: slots.len() as u64 * CHUNK,
-            small_chunk: 2 << 20,
-            large_chunk: CHUNK,
-            small_limit: 0,
-            remap: true,
-            late_unmap: true,
-            prices: Prices::default(),
-        };
-        let mut space = Space::new(rules, Policy::new(0.0));
+        let mut space = Space::new(rules(slots.len() as u64 * CHUNK), Policy::new(0.0));
         assert_eq!([space.add_stream(), space.add_stream()], [OURS, THEIRS]);
         space.open_arena(LARGE, (slots.len() as u32 * 8).max(end.div_ceil(CHUNK) as u32));
         for slot in slots {
@@ -96,37 +151,24 @@ impl Books {
         Self { space, blocks }
     }
 
+    /// What it costs to make room for `size`.
+    pub fn make_room(&mut self, size: Bytes) -> Option<Cost> {
+        let mut cost = Cost::default();
+        make_room(&mut self.space, request(size), &mut cost).map(|_| cost)
+    }
+
+    /// Has the other stream use some free units, and returns that work.
+    pub fn use_elsewhere(&mut self, start: u64, count: u64) -> Mark {
+        self.space.share();
+        self.space.apply(LARGE, THEIRS, &Step::Claim(units(start, count)));
+        let block = self.space.take_at(LARGE, THEIRS, start * UNIT, count * UNIT, BlockFlags::empty());
+        self.space.free(block);
+        self.space.timeline.close(THEIRS)
+    }
+
     pub fn free_spans(&self) -> Vec<Extent> {
         let spans = self.space.arena(LARGE).spans().map(|(_, span)| span);
         spans.filter(|span| matches!(span.state, State::Free(_))).map(|span| span.extent()).collect()
-    }
-
-    /// Follows routes, checking each plan, until there is room for `size`. Returns what that cost.
-    pub fn make_room(&mut self, size: Bytes) -> Option<Cost> {
-        let mut cost = Cost::default();
-        for _ in 0..32 {
-            if self.space.arena(LARGE).largest_free(OURS) >= size {
-                return Some(cost);
-            }
-            let request = Request { arena: LARGE, stream: OURS, size, ceiling: Bytes::MAX, may_copy: true };
-            let (plan, room) = match self.space.route(request) {
-                Route::Room(plan) => (plan, size),
-                Route::Prepare(plan) => (plan, 0),
-                Route::HostWait(marks) => {
-                    marks.iter().for_each(|mark| self.space.finish(mark));
-                    continue;
-                }
-                Route::Exhausted => {
-                    assert_eq!(cost.copies, 0, "blocks moved in vain");
-                    return None;
-                }
-            };
-            check(&self.space, &plan, room).unwrap();
-            cost += plan.cost(CHUNK);
-            self.space.rehearse(&plan);
-            self.space.validate().unwrap();
-        }
-        panic!("the routes go round in circles");
     }
 }
 

@@ -2,9 +2,9 @@
 
 use vmheap_planner::Step::{Claim, Create, Release, Settle, Shift, Unmap, Vacate, Wait};
 use vmheap_planner::check::{Fault, Rejection, check};
-use vmheap_planner::{BlockFlags, Mark, Move, PoolId, Slot, Step};
+use vmheap_planner::{Mark, Move, PoolId, Slot, Step};
 
-use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, slots, units};
+use crate::books::{Books, CHUNK, OURS, THEIRS, UNIT, plan, slots, units};
 
 #[track_caller]
 fn accepts(books: &Books, steps: &[Step]) {
@@ -29,15 +29,6 @@ fn map_spare(slot: u32) -> Step {
 fn motion(books: &Books, block: usize, to: u64, piece: u64) -> Move {
     let block = books.blocks[block];
     Move { block: block.span, from: books.space.block(block).extent(), to: to * UNIT, piece: piece * UNIT }
-}
-
-/// Has the other stream use some free units, and returns that work.
-fn use_elsewhere(books: &mut Books, start: u64, count: u64) -> Mark {
-    books.space.share();
-    books.space.apply(LARGE, THEIRS, &Claim(units(start, count)));
-    let block = books.space.take_at(LARGE, THEIRS, start * UNIT, count * UNIT, BlockFlags::empty());
-    books.space.free(block);
-    books.space.timeline.close(THEIRS)
 }
 
 #[test]
@@ -71,7 +62,7 @@ fn only_stale_and_finished_slots_are_unmapped() {
     let mut books = Books::drawn("U4 F4");
     rejects(&books, &[Unmap(Slot(1))], Fault::UnmapsNonStale);
     rejects(&books, &[Unmap(Slot(2))], Fault::UnmapsNonStale);
-    let work = use_elsewhere(&mut books, 4, 4);
+    let work = books.use_elsewhere(4, 4);
     // A wait on the device tells the host nothing.
     rejects(
         &books,
@@ -101,7 +92,7 @@ fn only_free_bytes_are_taken() {
 fn another_streams_bytes_take_a_wait_for_all_their_work() {
     let mut books = Books::drawn("M1 F7");
     let earlier = books.space.timeline.close(THEIRS);
-    let work = use_elsewhere(&mut books, 4, 4);
+    let work = books.use_elsewhere(4, 4);
     let ours = Mark { stream: OURS, ..work };
     rejects(&books, &[Claim(units(4, 1))], Fault::MissingWait);
     rejects(&books, &[Wait(earlier), Wait(ours), Claim(units(4, 1))], Fault::MissingWait);
@@ -134,7 +125,7 @@ fn a_chunk_keeps_one_streams_uses_and_one_home() {
     rejects(&books, &[alias(1, 0), Settle(slots(1, 1))], Fault::SecondHome);
     rejects(&books, &[Settle(slots(0, 1))], Fault::SecondHome);
     rejects(&books, &[Settle(slots(1, 1))], Fault::TouchesUnmapped);
-    use_elsewhere(&mut books, 2, 2);
+    books.use_elsewhere(2, 2);
     rejects(&books, &[Vacate(slots(0, 1))], Fault::ForgetsUse);
 }
 

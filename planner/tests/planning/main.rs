@@ -1,7 +1,11 @@
 //! The planner on books built by hand.
 
+mod answers;
 mod best_fit;
 mod books;
 mod checker;
 mod copying;
 mod optimum;
+mod program;
+mod stale;
+mod workloads;

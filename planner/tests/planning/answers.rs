@@ -1,0 +1,146 @@
+//! What the planner says about a heap without changing it.
+
+use vmheap_planner::Step::{Create, Map, Release, Settle, Unmap, Vacate, Wait};
+use vmheap_planner::{
+    BlockFlags, Cost, Evidence, Mark, Move, Obstacle, PoolId, Prices, Request, Shortage, Slot, Step, Verdict,
+};
+
+use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, request, slots, units};
+
+#[test]
+fn a_plan_costs_the_sum_of_its_steps() {
+    let motion =
+        Move { block: Books::drawn("M1").blocks[0].span, from: units(2, 256), to: 0, piece: 2 * UNIT };
+    let kinds = [
+        Create,
+        Map { slot: Slot(0), twin: None },
+        Unmap(Slot(0)),
+        Release,
+        Wait(Mark::clean(THEIRS)),
+        Settle(slots(3, 2)),
+        Step::Move(motion),
+    ];
+    let steps: Vec<_> = kinds.into_iter().zip(2..).flat_map(|(step, count)| vec![step; count]).collect();
+    let expected = Cost {
+        created: 2,
+        created_bytes: 2 * CHUNK,
+        mapped: 3,
+        mapped_bytes: 3 * CHUNK,
+        unmapped: 4,
+        released: 5,
+        stream_waits: 6,
+        settled_bytes: 14 * CHUNK,
+        moved_blocks: 8,
+        copies: 1024,
+        copied_bytes: 8 << 30,
+        host_waits: 0,
+    };
+    let mut total = Cost::default();
+    steps.chunks(4).for_each(|part| total += plan(part).cost(CHUNK));
+    assert_eq!([total, plan(&steps).cost(CHUNK)], [expected; 2]);
+    assert_eq!(Prices::default().micros(&total), f64::from(40 + 216 + 152 + 150 + 3072 + 6400));
+}
+
+#[test]
+fn the_more_alarming_arena_gives_the_verdict() {
+    let mut books = Books::drawn("F3 U1 F1 U3");
+    books.space.rules.small_limit = 1024;
+    let judge = |sizes: &[u64], simulate| books.space.judge(PoolId::DEFAULT, OURS, sizes, simulate);
+    let verdicts = [
+        judge(&[0], true),
+        judge(&[0, 1024], true),
+        judge(&[2 * UNIT, 2 * UNIT], false),
+        judge(&[3 * UNIT, UNIT], true),
+        judge(&[2 * UNIT, 2 * UNIT], true),
+        judge(&[512, 1024], true),
+    ];
+    let expected = [
+        (Verdict::NoRequest, false),
+        (Verdict::OneSpanSuffices, false),
+        (Verdict::Undecided, false),
+        (Verdict::SimulationFits, false),
+        (Verdict::SimulationFails, true),
+        (Verdict::LargestSpansFallShort, true),
+    ];
+    assert_eq!(verdicts.map(|it| (it.verdict, it.verdict.is_yes())), expected);
+    let large = Evidence {
+        verdict: Verdict::LargestSpansFallShort,
+        requests: 2,
+        requested: 5 * UNIT,
+        largest: 3 * UNIT,
+        largest_sum: Some(4 * UNIT),
+    };
+    assert_eq!(judge(&[512, 3 * UNIT - 1, 2 * UNIT], true), large);
+}
+
+#[test]
+fn a_shortage_blames_the_blocks_beside_stranded_bytes() {
+    let mut books = Books::drawn("F1 M2 F7 U1 F1 G4 U2 F1 M1 U4");
+    books.space.set_pinned(books.blocks[4], true);
+    books.space.free(books.blocks[4]);
+    let strands = |block: usize, units| Obstacle { block: books.blocks[block], strands: units * UNIT };
+    let expected = Shortage {
+        live: 6 * UNIT,
+        awaiting: 4 * UNIT,
+        free: 10 * UNIT,
+        private: 0,
+        stranded: 6 * UNIT,
+        largest_free: 7 * UNIT,
+        fixed: 3 * UNIT,
+        obstacles: vec![strands(1, 3), strands(0, 2), strands(3, 1)],
+    };
+    assert_eq!(books.space.shortage(PoolId::DEFAULT, OURS), expected);
+}
+
+#[test]
+fn a_frozen_pool_lends_only_the_chunks_that_have_left_their_homes() {
+    let (mut books, other) = (Books::drawn("U1 F11"), PoolId(1));
+    books.space.rehearse(&plan(&[Vacate(slots(2, 1))]));
+    books.space.add_pool();
+    books.space.open_arena(other.large(), 8);
+    assert_eq!(books.space.upper_bound(other), 11 * UNIT);
+    books.space.set_frozen(PoolId::DEFAULT, true);
+    assert_eq!([PoolId::DEFAULT, other].map(|pool| books.space.upper_bound(pool)), [11 * UNIT, CHUNK]);
+    assert_eq!(books.space.available(other, OURS, u64::MAX, false), CHUNK);
+    assert_eq!([PoolId::DEFAULT, other].map(|pool| books.space.shortage(pool, OURS).private), [0, 7 * UNIT]);
+}
+
+#[test]
+fn the_shortfall_allows_for_copying_and_is_none_without_addresses() {
+    let books = Books::drawn("M1 F3 M1 F3 M1 F3 M4");
+    let without_copying = Request { may_copy: false, ..request(12 * UNIT) };
+    assert_eq!(books.space.shortfall(without_copying), Some(3 * CHUNK));
+    assert_eq!(books.space.shortfall(request(12 * UNIT)), Some(CHUNK));
+    assert_eq!(books.space.shortfall(request(32 * CHUNK)), None);
+}
+
+#[test]
+fn particular_bytes_are_claimed_after_their_work_unless_a_block_is_there() {
+    let mut books = Books::drawn("U4 F28");
+    let work = books.use_elsewhere(8, 4);
+    let mut steps = |extent| books.space.plan_claim(LARGE, OURS, extent).map(|plan| plan.steps);
+    assert_eq!(steps(units(4, 4)), Some(vec![Step::Claim(units(4, 4))]));
+    assert_eq!(steps(units(7, 2)), Some(vec![Wait(work), Step::Claim(units(7, 2))]));
+    assert_eq!([units(3, 2), units(31, 2), units(256, 1)].map(steps), [None, None, None]);
+}
+
+#[test]
+fn a_freed_block_is_reusable_once_all_its_streams_have_finished() {
+    let Books { mut space, blocks } = Books::drawn("U2 U2");
+    let first = space.timeline.now(THEIRS);
+    space.use_until_now(blocks[0], THEIRS);
+    space.use_until_freed(blocks[1], THEIRS);
+    assert!(space.timeline.has_users(THEIRS) && !space.arena(LARGE).has_pins());
+    assert_eq!(space.timeline.close(THEIRS), first);
+    assert!(blocks.iter().all(|&block| space.free(block).unwrap().awaiting));
+    let mut reusable_after = |mark| {
+        space.finish(mark);
+        let freed: Vec<_> = space.take_reusable().iter().map(|it| it.extent).collect();
+        (freed, space.timeline.outstanding(THEIRS))
+    };
+    let (freed, second) = reusable_after(first);
+    assert_eq!(freed, [units(0, 2)]);
+    assert_eq!(reusable_after(second.unwrap()), (vec![units(2, 2)], None));
+    assert!(space.timeline.now(THEIRS) > second.unwrap());
+    assert!(space.take(LARGE, OURS, CHUNK, BlockFlags::empty()).is_some());
+}

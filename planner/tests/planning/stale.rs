@@ -1,0 +1,108 @@
+//! Remembered mappings: how many are kept, and going back to them at the end of a step.
+
+use vmheap_planner::Step::{Map, Settle, Unmap, Vacate};
+use vmheap_planner::{BlockFlags, Cost, Epoch, Mark, Marks, PoolId, Route, Slot};
+
+use crate::books::{Books, CHUNK, LARGE, OURS, carry_out, plan, request, slots};
+
+/// One free chunk that has left `count` stale slots behind it, each in use for one epoch more.
+fn wanderer(count: u32) -> Books {
+    let mut books = Books::drawn("F4 G80000");
+    for from in 0..count {
+        let block = books.space.take(LARGE, OURS, CHUNK, BlockFlags::empty()).unwrap();
+        books.space.free(block);
+        let map = Map { slot: Slot(from + 1), twin: Some(Slot(from)) };
+        books.space.rehearse(&plan(&[map, Vacate(slots(from, 1)), Settle(slots(from + 1, 1))]));
+        books.space.timeline.close(OURS);
+    }
+    books
+}
+
+#[test]
+fn past_the_cap_the_oldest_finished_sixteenth_is_unmapped() {
+    let swept = |count| {
+        let mut books = wanderer(count);
+        assert_eq!(books.space.plan_sweep(LARGE, OURS, true), None);
+        books.space.finish(books.space.timeline.now(OURS));
+        books.space.plan_sweep(LARGE, OURS, false).map(|plan| plan.steps)
+    };
+    assert_eq!(swept(12_288), None);
+    assert_eq!(swept(12_289), Some((0..769).map(|slot| Unmap(Slot(slot))).collect()));
+}
+
+#[test]
+fn at_the_limit_the_host_waits_for_those_past_the_cap() {
+    assert_eq!(wanderer(16_383).space.route(request(2 * CHUNK)), Route::Exhausted);
+    let mut books = wanderer(16_384);
+    let oldest = Mark { stream: OURS, epoch: Epoch(4096) };
+    assert_eq!(books.space.route(request(2 * CHUNK)), Route::HostWait(Marks::from_iter([oldest])));
+    books.space.capturing = true;
+    assert_eq!(books.space.route(request(2 * CHUNK)), Route::Exhausted);
+}
+
+/// Runs a step that allocates `size` and maps the last chunk at a fresh slot. Returns whether it ended by going back.
+fn step(books: &mut Books, size: u64, remaps: bool) -> bool {
+    let block = books.space.take(LARGE, OURS, size, BlockFlags::empty()).unwrap();
+    books.space.count_allocation(size);
+    books.space.free(block);
+    let arena = books.space.arena(LARGE);
+    let ((from, _), (last, _)) = (arena.homes().last().unwrap(), arena.mappings().last().unwrap());
+    let steps = [
+        Map { slot: Slot(last.0 + 1), twin: Some(from) },
+        Vacate(slots(from.0, 1)),
+        Settle(slots(last.0 + 1, 1)),
+    ];
+    if remaps {
+        carry_out(&mut books.space, &plan(&steps), 0, &mut Cost::default());
+    }
+    let (rewind, mut cost) = (books.space.end_step(OURS), Cost::default());
+    rewind.iter().for_each(|plan| carry_out(&mut books.space, plan, 0, &mut cost));
+    assert_eq!(cost.mapped + cost.unmapped, 0);
+    cost.settled_bytes > 0
+}
+
+fn rewinds(books: &mut Books, sizes: impl Iterator<Item = u64>) -> Vec<usize> {
+    sizes.enumerate().filter(|&(_, size)| step(books, size, true)).map(|(nth, _)| nth).collect()
+}
+
+fn one_free_chunk() -> Books {
+    Books::drawn("U4 F4 G400")
+}
+
+#[test]
+fn a_repeating_step_that_remaps_goes_back_after_two_repeats_and_for_sixteen() {
+    assert_eq!(rewinds(&mut one_free_chunk(), [512; 30].into_iter()), Vec::from_iter(3..18));
+}
+
+#[test]
+fn steps_that_differ_or_do_not_remap_are_left_alone() {
+    assert_eq!(rewinds(&mut one_free_chunk(), (1..9).map(|it| it * 512)), []);
+    let mut books = one_free_chunk();
+    (0..5).for_each(|_| _ = step(&mut books, 512, false));
+    assert_eq!(rewinds(&mut books, [512; 3].into_iter()), [2]);
+}
+
+#[test]
+fn several_streams_are_left_alone() {
+    let mut books = one_free_chunk();
+    books.space.share();
+    assert_eq!(rewinds(&mut books, [512; 8].into_iter()), []);
+}
+
+#[test]
+fn a_chunk_that_is_in_use_or_frozen_does_not_go_back() {
+    let mut books = one_free_chunk();
+    rewinds(&mut books, [512; 3].into_iter());
+    books.space.rehearse(&plan(&[
+        Map { slot: Slot(50), twin: Some(Slot(4)) },
+        Vacate(slots(4, 1)),
+        Settle(slots(50, 1)),
+    ]));
+    books.space.count_allocation(512);
+    assert_eq!(books.space.clone().end_step(OURS), Some(plan(&[Vacate(slots(50, 1)), Settle(slots(4, 1))])));
+    let mut frozen = books.space.clone();
+    frozen.set_frozen(PoolId::DEFAULT, true);
+    assert_eq!(frozen.end_step(OURS), None);
+    books.space.take(LARGE, OURS, 512, BlockFlags::empty()).unwrap();
+    assert_eq!(books.space.end_step(OURS), Some(plan(&[])));
+}
