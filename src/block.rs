@@ -88,19 +88,13 @@ impl Block {
     /// Copies bytes from `offset` to the host, after the work on the block's own stream, and waits.
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let Some(id) = self.within(offset, into.len())? else { return Ok(()) };
-        // SAFETY: the range is in the block, which is pinned, and `write` needs it exclusively.
-        self.engine.transfer(id, |address, stream| unsafe {
-            self.engine.driver.read(address + offset, into, stream)
-        })
+        self.engine.transfer(id, |still, driver, queue| still.read(driver, offset, into, queue))
     }
 
     /// Copies bytes from the host to `offset`, after the work on the block's own stream, and waits.
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let Some(id) = self.within(offset, bytes.len())? else { return Ok(()) };
-        // SAFETY: the range is in the block, which is pinned and borrowed exclusively.
-        self.engine.transfer(id, |address, stream| unsafe {
-            self.engine.driver.write(address + offset, bytes, stream)
-        })
+        self.engine.transfer(id, |still, driver, queue| still.write(driver, offset, bytes, queue))
     }
 
     /// The block, if the range is in it and not empty.

@@ -5,7 +5,8 @@ mod flags;
 use std::path::PathBuf;
 
 pub use self::flags::{Setting, Value};
-use crate::driver::Device;
+use crate::device::Device;
+use crate::error::ConfigError;
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
@@ -92,25 +93,6 @@ impl Prices {
     fn for_planner(self) -> vmheap_planner::Prices {
         let Self { create, map, unmap, release, copy, copy_per_gib } = self;
         vmheap_planner::Prices { create, map, unmap, release, copy, copy_per_gib }
-    }
-}
-
-/// A flag or setting whose value is not allowed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{name}={value} is not allowed: it must be {allowed}")]
-#[non_exhaustive]
-pub struct ConfigError {
-    /// The flag, or the setting if it has no flag.
-    pub name: String,
-    /// The value given.
-    pub value: String,
-    /// What is allowed.
-    pub allowed: String,
-}
-
-impl ConfigError {
-    fn new(name: &str, value: impl ToString, allowed: impl ToString) -> Self {
-        Self { name: name.to_owned(), value: value.to_string(), allowed: allowed.to_string() }
     }
 }
 

@@ -19,8 +19,10 @@
 //! ```
 
 mod buffer;
+#[allow(unsafe_code, reason = "cudarc's trait for kernel arguments is unsafe")]
 mod guard;
 mod order;
+#[allow(unsafe_code, reason = "adopting a raw handle")]
 mod streams;
 mod view;
 

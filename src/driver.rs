@@ -1,5 +1,6 @@
 //! The seam between the heap and a device. All `unsafe` that touches memory is behind it.
 
+pub(crate) mod address_range;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod fork;
@@ -7,8 +8,8 @@ pub(crate) mod host;
 pub(crate) mod model;
 pub(crate) mod sim;
 
+use crate::device::Device;
 use crate::error::{DriverError, Error};
-use crate::stream::Stream;
 
 /// A byte's address, on the device or the host.
 pub(crate) type Address = u64;
@@ -16,38 +17,6 @@ pub(crate) type Address = u64;
 /// A driver's name for a chunk of physical memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(pub(crate) u64);
-
-/// Which driver is behind a heap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backend {
-    /// A GPU.
-    Cuda,
-    /// Real host memory, with modelled streams.
-    Host,
-    /// No memory at all, with modelled streams. It decides as `Host` does.
-    Sim,
-}
-
-/// What a heap runs on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Device {
-    /// Which driver.
-    pub backend: Backend,
-    /// The CUDA device's number, or 0.
-    pub ordinal: u32,
-    /// Its memory, in bytes.
-    pub total_bytes: u64,
-    /// The size of its smallest chunk.
-    pub granularity: u64,
-}
-
-impl Device {
-    fn modelled(backend: Backend, total_bytes: u64) -> Self {
-        Self { backend, ordinal: 0, total_bytes, granularity: 2 << 20 }
-    }
-}
 
 /// Addresses and sizes of chunks are multiples of the granularity. A call that fails changes nothing,
 /// and only `synchronize`, `read` and `write` wait for the device.
@@ -59,7 +28,7 @@ pub(crate) trait Driver: Send + Sync {
         Ok(None)
     }
 
-    fn new_stream(&self) -> Result<Stream, Error>;
+    fn new_queue(&self) -> Result<Queue, Error>;
 
     /// Waits for all work on the device.
     fn synchronize(&self) -> Result<(), DriverError>;
@@ -94,20 +63,20 @@ pub(crate) trait Driver: Send + Sync {
     /// Queues a copy.
     ///
     /// # Safety
-    /// Both ranges are mapped and share no physical byte, and `stream` is ordered after all their uses.
-    unsafe fn copy(&self, to: Address, from: Address, size: u64, stream: &Stream) -> Result<(), DriverError>;
+    /// Both ranges are mapped and share no physical byte, and `queue` is ordered after all their uses.
+    unsafe fn copy(&self, to: Address, from: Address, size: u64, queue: &Queue) -> Result<(), DriverError>;
 
-    /// Copies to the host after the work on `stream`, and returns when that is done.
+    /// Copies to the host after the work on `queue`, and returns when that is done.
     ///
     /// # Safety
     /// The range stays mapped, and no other thread writes it, until then.
-    unsafe fn read(&self, from: Address, into: &mut [u8], stream: &Stream) -> Result<(), Error>;
+    unsafe fn read(&self, from: Address, into: &mut [u8], queue: &Queue) -> Result<(), Error>;
 
-    /// Copies from the host after the work on `stream`, and returns when that is done.
+    /// Copies from the host after the work on `queue`, and returns when that is done.
     ///
     /// # Safety
     /// The range stays mapped, and no other thread touches it, until then.
-    unsafe fn write(&self, to: Address, bytes: &[u8], stream: &Stream) -> Result<(), Error>;
+    unsafe fn write(&self, to: Address, bytes: &[u8], queue: &Queue) -> Result<(), Error>;
 }
 
 /// A driver's side of a stream.
@@ -167,6 +136,16 @@ impl Queue {
             Self::Model(_) => Ok(None),
             #[cfg(feature = "cuda")]
             Self::Cuda(queue) => queue.capture_id(),
+        }
+    }
+
+    /// Notes that a modelled queue has work.
+    #[inline]
+    pub(crate) fn model_work(&self) {
+        match self {
+            Self::Model(queue) => queue.add_work(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(_) => {}
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use crate::config::ConfigError;
 use crate::oom::OutOfMemory;
 
 /// The result of a call into vmheap.
@@ -69,6 +68,25 @@ impl Error {
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         if error.is_context_lost() { Self::ContextLost(error) } else { Self::Driver(error) }
+    }
+}
+
+/// A flag or setting whose value is not allowed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name}={value} is not allowed: it must be {allowed}")]
+#[non_exhaustive]
+pub struct ConfigError {
+    /// The flag, or the setting if it has no flag.
+    pub name: String,
+    /// The value given.
+    pub value: String,
+    /// What is allowed.
+    pub allowed: String,
+}
+
+impl ConfigError {
+    pub(crate) fn new(name: &str, value: impl ToString, allowed: impl ToString) -> Self {
+        Self { name: name.to_owned(), value: value.to_string(), allowed: allowed.to_string() }
     }
 }
 

@@ -1,10 +1,6 @@
 //! What a heap tells its listeners.
 
-use std::fmt;
-use std::sync::Weak;
-
 use crate::compaction::Compaction;
-use crate::engine::Engine;
 
 /// Something that happened in a heap, with the totals just after it.
 ///
@@ -110,25 +106,4 @@ pub enum EventKind {
     Wake,
     /// The last handle to `pool` is gone.
     DropPool,
-}
-
-/// Keeps a listener listening. From [`Heap::listen`](crate::Heap::listen).
-#[must_use = "dropping it ends the listening"]
-pub struct Subscription {
-    pub(crate) engine: Weak<Engine>,
-    pub(crate) id: u64,
-}
-
-impl Drop for Subscription {
-    fn drop(&mut self) {
-        if let Some(engine) = self.engine.upgrade() {
-            engine.unsubscribe(self.id);
-        }
-    }
-}
-
-impl fmt::Debug for Subscription {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscription").finish_non_exhaustive()
-    }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use crate::block::{Block, Movable};
 use crate::compaction::{Budget, Compaction, Prediction};
 use crate::config::{Config, MODELLED_CAPACITY};
+use crate::device::Device;
+use crate::driver::Driver;
 use crate::driver::host::Host;
 use crate::driver::sim::Sim;
-use crate::driver::{Device, Driver};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::event::{Event, Subscription};
 use crate::on::On;
 use crate::sizes::Sizes;
 use crate::snapshot::Snapshot;
@@ -46,7 +46,7 @@ impl Heap {
     /// A heap on the GPU that `stream` belongs to, with `stream` as its default.
     #[cfg(feature = "cuda")]
     pub fn cuda(stream: Stream, config: Config) -> Result<Self> {
-        let driver = crate::driver::cuda::Cuda::new(&stream)?;
+        let driver = crate::driver::cuda::Cuda::new(stream.queue())?;
         Ok(Self { engine: Arc::new(Engine::new(Box::new(driver), stream, config)?) })
     }
 
@@ -61,7 +61,7 @@ impl Heap {
     }
 
     fn modelled(driver: Box<dyn Driver>, config: Config) -> Result<Self> {
-        let stream = driver.new_stream()?;
+        let stream = Stream::on(&*driver)?;
         Ok(Self { engine: Arc::new(Engine::new(driver, stream, config)?) })
     }
 }
@@ -205,7 +205,7 @@ impl Heap {
     }
 }
 
-/// Statistics and events.
+/// Statistics.
 impl Heap {
     /// The bytes requested, allocated, active and reserved, with their peaks. It takes no lock.
     #[inline]
@@ -258,25 +258,6 @@ impl Heap {
     /// Recounts the books. It takes time in proportion to their size.
     pub fn validate(&self) -> Result<()> {
         self.engine.validate()
-    }
-
-    /// Calls `listener` with each later event, in order, until the subscription is dropped.
-    ///
-    /// Listeners run outside the lock, one event at a time, on whichever thread finds events waiting.
-    /// So one may call the heap, and one that panics misses only that event. A call can return before
-    /// another thread has delivered its events. A listener that owns a handle to the heap keeps the heap
-    /// alive until the subscription is dropped.
-    ///
-    /// ```
-    /// # let heap = vmheap::Heap::sim(Default::default())?;
-    /// let _listening = heap.listen(|event| println!("{:?}: {} allocated", event.kind, event.allocated))?;
-    /// # Ok::<(), vmheap::Error>(())
-    /// ```
-    pub fn listen(&self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Result<Subscription> {
-        Ok(Subscription {
-            id: self.engine.subscribe(Arc::new(listener))?,
-            engine: Arc::downgrade(&self.engine),
-        })
     }
 
     /// Says that a training step or a request has ended. Listeners hear of it, and if steps repeat and

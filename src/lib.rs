@@ -26,6 +26,8 @@
 //! | tune | [`Config`] |
 //! | watch | [`Heap::stats`], [`Heap::listen`], [`Heap::snapshot`] |
 
+#![deny(unsafe_code)]
+
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("vmheap runs on 64-bit Linux only");
 
@@ -34,6 +36,8 @@ mod compaction;
 mod config;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
+mod device;
+#[allow(unsafe_code, reason = "the edge")]
 mod driver;
 mod engine;
 mod error;
@@ -47,13 +51,14 @@ mod sizes;
 mod snapshot;
 mod stats;
 mod stream;
+mod subscription;
 
 pub use block::{Block, Movable, Pinned};
 pub use compaction::{Budget, Cause, Compaction, Prediction, Rule};
-pub use config::{Config, ConfigError, Prices, Setting, Value};
-pub use driver::{Backend, Device};
-pub use error::{DriverError, Error, Result, Unavailable};
-pub use event::{Event, EventKind, Subscription};
+pub use config::{Config, Prices, Setting, Value};
+pub use device::{Backend, Device};
+pub use error::{ConfigError, DriverError, Error, Result, Unavailable};
+pub use event::{Event, EventKind};
 pub use graph::{Capture, Graph};
 pub use heap::{Heap, NoCompact};
 pub use on::On;
@@ -63,3 +68,4 @@ pub use sizes::Sizes;
 pub use snapshot::{ArenaSnapshot, Snapshot, Span, SpanState};
 pub use stats::{Metric, Stats, Usage, Work};
 pub use stream::{Fence, Stream};
+pub use subscription::Subscription;

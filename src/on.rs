@@ -136,7 +136,8 @@ impl<'a> On<'a> {
     }
 
     /// The largest request that would succeed now, by any route. On a GPU it allows for the memory
-    /// that others hold, which can change at any time.
+    /// that others hold, which can change at any time. Copying is planned by heuristics, so where it takes
+    /// copying, a somewhat smaller request may on rare occasions fail.
     pub fn available(&self) -> Result<u64> {
         self.engine.available(self.asker)
     }

@@ -1,12 +1,16 @@
 //! Streams, and points in their work.
 
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code, reason = "adopting a raw handle")]
+pub(crate) mod cuda;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::RwLock;
 
 use crate::driver::fork::Process;
-use crate::driver::{Event, Queue};
+use crate::driver::{Driver, Event, Queue};
 use crate::error::{DriverError, Error, Result};
 
 /// A queue of device work. Clones are the same stream.
@@ -39,7 +43,11 @@ pub struct Fence {
 }
 
 impl Stream {
-    pub(crate) fn new(queue: Queue, eager: bool) -> Self {
+    pub(crate) fn on(driver: &dyn Driver) -> Result<Self> {
+        Ok(Self::new(driver.new_queue()?, false))
+    }
+
+    fn new(queue: Queue, eager: bool) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Relaxed);
         Self(Arc::new(Inner { id, queue, eager, process: Process::current(), last_event: RwLock::new(None) }))
@@ -60,7 +68,7 @@ impl Stream {
     /// Makes later work on this stream wait, on the device, for `fence`.
     pub fn wait(&self, fence: &Fence) -> Result<()> {
         let event = fence.event()?;
-        self.while_alive(|| self.0.queue.wait(event))
+        self.while_alive(|queue| queue.wait(event))
     }
 
     /// Blocks until the work queued so far has completed.
@@ -74,11 +82,7 @@ impl Stream {
     /// Does nothing to a CUDA stream.
     #[inline]
     pub fn model_work(&self) {
-        match &self.0.queue {
-            Queue::Model(queue) => queue.queue_work(),
-            #[cfg(feature = "cuda")]
-            Queue::Cuda(_) => {}
-        }
+        self.0.queue.model_work();
     }
 
     /// Fences the stream for the last time. From then on its handle is not touched, so an adopted one
@@ -97,10 +101,13 @@ impl Stream {
     }
 
     /// Runs calls that queue work, unless the stream is retired.
-    pub(crate) fn while_alive<T>(&self, calls: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
+    pub(crate) fn while_alive<T, E: Into<Error>>(
+        &self,
+        calls: impl FnOnce(&Queue) -> Result<T, E>,
+    ) -> Result<T> {
         self.ensure_same_process()?;
         match *self.0.last_event.read_recursive() {
-            None => Ok(calls()?),
+            None => calls(&self.0.queue).map_err(Into::into),
             Some(_) => Err(Error::RetiredStream),
         }
     }
@@ -115,9 +122,9 @@ impl Stream {
 
     /// Makes later work on this stream wait for the work so far on `earlier`, in a capture or outside.
     pub(crate) fn follow(&self, earlier: &Self) -> Result<()> {
-        self.while_alive(|| match &*earlier.0.last_event.read_recursive() {
-            Some(event) => self.0.queue.wait(event),
-            None => self.0.queue.follow(&earlier.0.queue),
+        self.while_alive(|queue| match &*earlier.0.last_event.read_recursive() {
+            Some(event) => queue.wait(event),
+            None => queue.follow(&earlier.0.queue),
         })
     }
 
@@ -145,82 +152,6 @@ impl Stream {
     /// Whether nobody else can allocate on it any more.
     pub(crate) fn is_abandoned(&self) -> bool {
         Arc::strong_count(&self.0) == 1 || self.0.last_event.read_recursive().is_some()
-    }
-}
-
-/// Streams on a GPU. Each belongs to its device's primary context, as the CUDA runtime's do.
-///
-/// With no driver, or no such device, each constructor returns [`Error::Unavailable`].
-#[cfg(feature = "cuda")]
-impl Stream {
-    /// Creates a non-blocking stream on GPU number `device`.
-    pub fn cuda(device: u32) -> Result<Self> {
-        Ok(Self::from_cuda(crate::driver::cuda::Queue::create(device)?, false))
-    }
-
-    /// The legacy default stream of a GPU.
-    pub fn cuda_legacy(device: u32) -> Result<Self> {
-        Ok(Self::from_cuda(crate::driver::cuda::Queue::legacy(device)?, false))
-    }
-
-    /// The calling thread's default stream. It goes with its thread, so each free records an event.
-    pub fn cuda_per_thread(device: u32) -> Result<Self> {
-        Ok(Self::from_cuda(crate::driver::cuda::Queue::per_thread(device)?, true))
-    }
-
-    /// Adopts a `CUstream` or `cudaStream_t`.
-    ///
-    /// # Safety
-    /// `handle` is a stream of the primary context of `device`, and stays valid until
-    /// [`retire`](Self::retire) succeeds, or else until this `Stream`, its clones and every heap that
-    /// has seen it are gone.
-    pub unsafe fn from_raw(device: u32, handle: *mut std::ffi::c_void) -> Result<Self> {
-        // SAFETY: the caller keeps the handle valid for as long as it is used.
-        Ok(Self::from_cuda(unsafe { crate::driver::cuda::Queue::adopt(device, handle.cast(), None) }?, false))
-    }
-
-    /// Adopts a stream that may be destroyed without notice. Each free then records an event, and
-    /// no call on it moves a block, which would then belong to it.
-    ///
-    /// # Safety
-    /// `handle` is a stream of the primary context of `device`. It is valid during every call that is
-    /// given this `Stream`, until the last block allocated, recorded or pinned on it is freed and the last
-    /// checkpoint of such a block is gone, and for as long as it is a heap's default stream.
-    pub unsafe fn from_raw_eager(device: u32, handle: *mut std::ffi::c_void) -> Result<Self> {
-        // SAFETY: an eager stream's handle is used only at the times that the caller vouches for.
-        Ok(Self::from_cuda(unsafe { crate::driver::cuda::Queue::adopt(device, handle.cast(), None) }?, true))
-    }
-
-    /// Its `CUstream`, or `None` for a modelled stream.
-    pub fn as_raw(&self) -> Option<*mut std::ffi::c_void> {
-        match &self.0.queue {
-            Queue::Cuda(queue) => Some(queue.raw().cast()),
-            Queue::Model(_) => None,
-        }
-    }
-
-    pub(crate) fn from_cuda(queue: crate::driver::cuda::Queue, eager: bool) -> Self {
-        let eager = eager || queue.is_per_thread();
-        Self::new(Queue::Cuda(queue), eager)
-    }
-}
-
-/// A stream that this does not keep alive.
-#[cfg(feature = "cuda")]
-pub(crate) struct WeakStream(std::sync::Weak<Inner>);
-
-#[cfg(feature = "cuda")]
-impl WeakStream {
-    pub(crate) fn new(stream: &Stream) -> Self {
-        Self(Arc::downgrade(&stream.0))
-    }
-
-    pub(crate) fn upgrade(&self) -> Option<Stream> {
-        self.0.upgrade().map(Stream)
-    }
-
-    pub(crate) fn is_alive(&self) -> bool {
-        self.0.strong_count() > 0
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{Config, ConfigError, GIB, MIB, Prices};
+use super::{Config, GIB, MIB, Prices};
+use crate::error::ConfigError;
 
 pub(super) const MEMORY_LIMIT: &str = "FLAGS_gpu_memory_limit_mb";
 pub(super) const CHUNK_SIZE: &str = "FLAGS_vmm_chunk_size_in_mb";

@@ -79,7 +79,7 @@ impl<'a, T> Guard<'a, T> {
 
 /// No fence of the heap's covers what is queued on a stream after it has been retired.
 fn ensure_fenced(stream: &Stream) -> Result<()> {
-    stream.while_alive(|| Ok(()))
+    stream.while_alive(|_| Result::<()>::Ok(()))
 }
 
 impl<'a, T> GuardMut<'a, T> {

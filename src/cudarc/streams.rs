@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use crate::driver::cuda::Queue;
 use crate::driver::fork::Process;
 use crate::error::{Error, Result};
-use crate::stream::{Stream, WeakStream};
+use crate::stream::Stream;
+use crate::stream::cuda::WeakStream;
 
 const PER_THREAD_HANDLE: usize = 2;
 

@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 use self::api::{Api, call};
 use self::context::{Context, find_device};
 pub(crate) use self::queue::{Event, Queue};
-use super::{Address, Backend, Device, Driver, Handle, insist};
+use super::{Address, Driver, Handle, insist};
+use crate::device::{Backend, Device};
 use crate::error::{DriverError, Error, Unavailable};
-use crate::stream::Stream;
 
 const ATTRIBUTE_VMM_SUPPORTED: c_uint = 102;
 const ATTRIBUTE_RDMA_WITH_VMM: c_uint = 110;
@@ -68,17 +68,17 @@ fn memory_info(api: &Api) -> Result<(u64, u64), DriverError> {
     Ok((free as u64, total as u64))
 }
 
-fn queue_of(stream: &Stream) -> Result<&Queue, DriverError> {
-    match stream.queue() {
+fn on_gpu(queue: &super::Queue) -> Result<&Queue, DriverError> {
+    match queue {
         super::Queue::Cuda(queue) => Ok(queue),
         super::Queue::Model(_) => Err(DriverError::mismatch()),
     }
 }
 
 impl Cuda {
-    /// The device that `stream` belongs to.
-    pub(crate) fn new(stream: &Stream) -> Result<Self, Error> {
-        let context = queue_of(stream).map_err(|_| Error::ForeignStream)?.context.clone();
+    /// The device that `queue` belongs to.
+    pub(crate) fn new(queue: &super::Queue) -> Result<Self, Error> {
+        let context = on_gpu(queue).map_err(|_| Error::ForeignStream)?.context.clone();
         let has = |attribute| {
             let mut value = 0;
             // SAFETY: it writes one integer.
@@ -108,15 +108,13 @@ impl Cuda {
 
     /// Queues a copy between the device and pageable host memory, and waits for it.
     fn transfer(
-        stream: &Stream,
+        queue: &super::Queue,
         copy: impl FnOnce(&Api, &Queue) -> Result<(), DriverError>,
     ) -> Result<(), Error> {
-        let queue = queue_of(stream)?;
-        stream.while_alive(|| {
-            queue.outside_capture(|api| copy(api, queue))?;
-            // The buffer is only borrowed and the block only pinned, so the copy must be over by the return.
-            insist(|| queue.synchronize()).map_err(DriverError::into_lost)
-        })
+        let queue = on_gpu(queue)?;
+        queue.outside_capture(|api| copy(api, queue))?;
+        // The buffer is only borrowed and the block only pinned, so the copy must be over by the return.
+        Ok(insist(|| queue.synchronize()).map_err(DriverError::into_lost)?)
     }
 }
 
@@ -129,8 +127,8 @@ impl Driver for Cuda {
         self.context.enter(memory_info).map(|(free, _)| Some(free))
     }
 
-    fn new_stream(&self) -> Result<Stream, Error> {
-        Ok(Stream::new(super::Queue::Cuda(Queue::create_in(self.context.clone())?), false))
+    fn new_queue(&self) -> Result<super::Queue, Error> {
+        Queue::create_in(self.context.clone()).map(super::Queue::Cuda)
     }
 
     fn synchronize(&self) -> Result<(), DriverError> {
@@ -204,24 +202,30 @@ impl Driver for Cuda {
         Ok(())
     }
 
-    unsafe fn copy(&self, to: Address, from: Address, size: u64, stream: &Stream) -> Result<(), DriverError> {
-        let queue = queue_of(stream)?;
+    unsafe fn copy(
+        &self,
+        to: Address,
+        from: Address,
+        size: u64,
+        queue: &super::Queue,
+    ) -> Result<(), DriverError> {
+        let queue = on_gpu(queue)?;
         // SAFETY: the caller says that both ranges are mapped and apart, and that the stream is ordered.
         queue.outside_capture(|api| unsafe {
             call!(api, cuMemcpyDtoDAsync_v2(to, from, size as usize, queue.handle()))
         })
     }
 
-    unsafe fn read(&self, from: Address, into: &mut [u8], stream: &Stream) -> Result<(), Error> {
+    unsafe fn read(&self, from: Address, into: &mut [u8], queue: &super::Queue) -> Result<(), Error> {
         // SAFETY: the caller says that the range is mapped, and `into` is borrowed until the copy is over.
-        Self::transfer(stream, |api, queue| unsafe {
+        Self::transfer(queue, |api, queue| unsafe {
             call!(api, cuMemcpyDtoHAsync_v2(into.as_mut_ptr().cast(), from, into.len(), queue.handle()))
         })
     }
 
-    unsafe fn write(&self, to: Address, bytes: &[u8], stream: &Stream) -> Result<(), Error> {
+    unsafe fn write(&self, to: Address, bytes: &[u8], queue: &super::Queue) -> Result<(), Error> {
         // SAFETY: the caller says that the range is mapped, and `bytes` is borrowed until the copy is over.
-        Self::transfer(stream, |api, queue| unsafe {
+        Self::transfer(queue, |api, queue| unsafe {
             call!(api, cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), queue.handle()))
         })
     }

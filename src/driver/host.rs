@@ -13,9 +13,9 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mun
 use rustix::process::{Resource, getrlimit};
 
 use super::model::Queues;
-use super::{Address, Backend, Device, Driver, Handle};
+use super::{Address, Driver, Handle, Queue};
+use crate::device::{Backend, Device};
 use crate::error::{DriverError, Error};
-use crate::stream::Stream;
 
 pub(crate) struct Host {
     device: Device,
@@ -72,8 +72,8 @@ impl Driver for Host {
         self.device
     }
 
-    fn new_stream(&self) -> Result<Stream, Error> {
-        Ok(self.queues.new_stream())
+    fn new_queue(&self) -> Result<Queue, Error> {
+        Ok(Queue::Model(self.queues.add()))
     }
 
     fn synchronize(&self) -> Result<(), DriverError> {
@@ -127,20 +127,20 @@ impl Driver for Host {
         unsafe { map_nothing(Some(address), size) }.map(drop)
     }
 
-    unsafe fn copy(&self, to: Address, from: Address, size: u64, stream: &Stream) -> Result<(), DriverError> {
+    unsafe fn copy(&self, to: Address, from: Address, size: u64, queue: &Queue) -> Result<(), DriverError> {
         // SAFETY: the caller says that both ranges are mapped, apart, and not in use.
         unsafe { ptr::copy_nonoverlapping(pointer(from).cast::<u8>(), pointer(to).cast(), size as usize) };
-        stream.model_work();
+        queue.model_work();
         Ok(())
     }
 
-    unsafe fn read(&self, from: Address, into: &mut [u8], _: &Stream) -> Result<(), Error> {
+    unsafe fn read(&self, from: Address, into: &mut [u8], _: &Queue) -> Result<(), Error> {
         // SAFETY: the caller says that the range is mapped and not being written.
         unsafe { ptr::copy(pointer(from).cast(), into.as_mut_ptr(), into.len()) };
         Ok(())
     }
 
-    unsafe fn write(&self, to: Address, bytes: &[u8], _: &Stream) -> Result<(), Error> {
+    unsafe fn write(&self, to: Address, bytes: &[u8], _: &Queue) -> Result<(), Error> {
         // SAFETY: the caller says that the range is mapped and not otherwise in use.
         unsafe { ptr::copy(bytes.as_ptr(), pointer(to).cast(), bytes.len()) };
         Ok(())

@@ -7,7 +7,6 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::error::DriverError;
-use crate::stream::Stream;
 
 /// Work is counted in tickets. `completed <= queued`.
 #[derive(Debug, Default)]
@@ -31,7 +30,7 @@ pub(crate) struct Event {
 
 impl Queue {
     #[inline]
-    pub(crate) fn queue_work(&self) {
+    pub(super) fn add_work(&self) {
         let observed = self.0.observed.load(Relaxed);
         if self.0.queued.load(Relaxed) <= observed {
             self.0.queued.fetch_max(observed + 1, Relaxed);
@@ -52,7 +51,7 @@ impl Queue {
         match event {
             super::Event::Model(event) if event.is_complete()? => {}
             super::Event::Model(event) => {
-                self.queue_work();
+                self.add_work();
                 self.0.waits.lock().push_back((
                     self.now().ticket,
                     Arc::downgrade(&event.queue),
@@ -101,14 +100,14 @@ impl Event {
 pub(super) struct Queues(Mutex<Vec<Weak<Progress>>>);
 
 impl Queues {
-    pub(super) fn new_stream(&self) -> Stream {
+    pub(super) fn add(&self) -> Queue {
         let queue = Queue::default();
         let mut all = self.0.lock();
         if all.len() == all.capacity() {
             all.retain(|queue| queue.strong_count() > 0);
         }
         all.push(Arc::downgrade(&queue.0));
-        Stream::new(super::Queue::Model(queue), false)
+        queue
     }
 
     pub(super) fn synchronize(&self) -> Result<(), DriverError> {

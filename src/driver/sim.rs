@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::model::Queues;
-use super::{Address, Backend, Device, Driver, Handle};
+use super::{Address, Driver, Handle, Queue};
+use crate::device::{Backend, Device};
 use crate::error::{DriverError, Error};
-use crate::stream::Stream;
 
 pub(crate) struct Sim {
     device: Device,
@@ -25,8 +25,8 @@ impl Driver for Sim {
         self.device
     }
 
-    fn new_stream(&self) -> Result<Stream, Error> {
-        Ok(self.queues.new_stream())
+    fn new_queue(&self) -> Result<Queue, Error> {
+        Ok(Queue::Model(self.queues.add()))
     }
 
     fn synchronize(&self) -> Result<(), DriverError> {
@@ -58,16 +58,16 @@ impl Driver for Sim {
         Ok(())
     }
 
-    unsafe fn copy(&self, _: Address, _: Address, _: u64, stream: &Stream) -> Result<(), DriverError> {
-        stream.model_work();
+    unsafe fn copy(&self, _: Address, _: Address, _: u64, queue: &Queue) -> Result<(), DriverError> {
+        queue.model_work();
         Ok(())
     }
 
-    unsafe fn read(&self, _: Address, _: &mut [u8], _: &Stream) -> Result<(), Error> {
+    unsafe fn read(&self, _: Address, _: &mut [u8], _: &Queue) -> Result<(), Error> {
         Err(Error::NoContents)
     }
 
-    unsafe fn write(&self, _: Address, _: &[u8], _: &Stream) -> Result<(), Error> {
+    unsafe fn write(&self, _: Address, _: &[u8], _: &Queue) -> Result<(), Error> {
         Err(Error::NoContents)
     }
 }

@@ -1,18 +1,15 @@
 //! Allocation when the hot path will not do: a miss, another stream or pool, or a listener.
 
 use parking_lot::MutexGuard;
-use vmheap_planner::{BlockFlags, Bytes, PoolId, StreamId, round_size};
+use vmheap_planner::{BlockFlags, PoolId, StreamId, round_size};
 
-use super::room::{self, Client, Site};
+use super::batch::{self, total_of};
+use super::room;
+use super::site::{Client, Site};
 use super::{Asker, Books, Engine, Grant, Session};
 use crate::compaction::Cause;
 use crate::error::{Error, Result};
 use crate::event::EventKind;
-
-/// The rounded total of a batch.
-pub(super) fn total_of(sizes: &[u64]) -> Bytes {
-    sizes.iter().fold(0, |total: Bytes, &size| total.saturating_add(round_size(size)))
-}
 
 impl Engine {
     /// Goes on from whatever the hot path has placed. If it placed anything, the asker is known to be good.
@@ -50,21 +47,21 @@ impl Session<'_> {
     }
 
     fn place_all(&mut self, client: &mut Client, sizes: &[u64], grants: &mut [Grant]) -> Result<()> {
-        if room::take_all(&mut self.books.space, client, sizes, grants)
+        if batch::take_all(&mut self.books.space, client, sizes, grants)
             || self.take_earmarked(client, sizes, grants)?
         {
             return Ok(());
         }
         let oom = match self.recall_refusal(client, sizes) {
             Some(oom) => {
-                room::give_back(&mut self.books.space, grants);
+                batch::give_back(&mut self.books.space, grants);
                 self.note_stamp(client.stream);
                 oom
             }
             None => {
                 let before = self.begin_compaction(client);
-                let placed = self.admit(client.pool).inspect_err(|_| room::give_back(self.space(), grants));
-                let placed = placed.and_then(|()| room::place_all(self, client, sizes, grants));
+                let placed = self.admit(client.pool).inspect_err(|_| batch::give_back(self.space(), grants));
+                let placed = placed.and_then(|()| batch::place_all(self, client, sizes, grants));
                 self.tidy(client.stream, client.pool);
                 if self.spent.settled_bytes > self.spent.created_bytes || self.spent.moved_blocks > 0 {
                     self.end_compaction(

@@ -7,7 +7,8 @@ use vmheap_planner::{BlockId, Cost, Freed, Marks, StreamId};
 use super::outbox::number;
 use super::streams::Witness;
 use super::{Books, Engine, Session};
-use crate::driver::Address;
+use crate::driver::address_range::Still;
+use crate::driver::{Address, Driver, Queue};
 use crate::error::{Error, Result};
 use crate::event::EventKind;
 use crate::stream::Stream;
@@ -104,19 +105,20 @@ impl Engine {
         });
     }
 
-    /// Runs a copy to or from the host with the block held still, given its address and its stream.
+    /// Runs a copy to or from the host with the block held still, on its own stream.
     pub(crate) fn transfer(
         &self,
         block: BlockId,
-        copy: impl FnOnce(Address, &Stream) -> Result<()>,
+        copy: impl FnOnce(Still, &dyn Driver, &Queue) -> Result<()>,
     ) -> Result<()> {
         self.session(|session| {
             session.books.pools[block.arena.pool().index()].ensure_awake()?;
             let Some(born) = session.books.space.born(block) else { return Ok(()) };
-            let (address, stream) =
-                (session.books.address_of(block), session.books.streams.get(born.stream).clone());
+            let still =
+                session.books.ranges[block.arena.index()].still(session.books.space.block(block).extent());
+            let stream = session.books.streams.get(born.stream).clone();
             session.books.space.set_pinned(block, true);
-            let result = session.unlocked(|| copy(address, &stream));
+            let result = session.unlocked(|| stream.while_alive(|queue| copy(still, &*self.driver, queue)));
             session.books.space.set_pinned(block, false);
             result
         })

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use vmheap_planner::{ArenaId, BlockFlags, Extent, PoolId, State, Step, StreamId, round_size};
 
-use super::room::{self, Site};
+use super::batch;
+use super::site::Site;
 use super::{Asker, Engine, Grant, Session};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
@@ -44,7 +45,7 @@ impl Engine {
     /// All or nothing. Those that are still live get an empty grant.
     pub(crate) fn restore(&self, pool: PoolId, saved: &[SavedBlock]) -> Result<Vec<Grant>> {
         self.session(|session| {
-            session.settle_debts()?;
+            session.pay_debts()?;
             let live: BTreeSet<_> = session.live_blocks(pool).map(|it| (it.arena, it.extent)).collect();
 
             let mut clients = Vec::new();
@@ -66,7 +67,7 @@ impl Engine {
                 Ok(())
             });
             if claimed.is_err() {
-                room::give_back(&mut session.books.space, &mut grants);
+                batch::give_back(&mut session.books.space, &mut grants);
             }
             for ((block, client), grant) in saved.iter().zip(clients).zip(grants.chunks_mut(1)) {
                 session.hand_out(client, block.asker(), &[block.requested], false, grant);

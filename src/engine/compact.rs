@@ -2,9 +2,9 @@
 
 use vmheap_planner::{Bytes, Cost, Gathering, PoolId, Route, Space, StreamId};
 
-use super::allocate::total_of;
+use super::batch::total_of;
 use super::earmark::{Prepared, prepare};
-use super::room::{Client, Outcome, Poll, Rehearsal, Site};
+use super::site::{Client, Outcome, Poll, Rehearsal, Site};
 use super::{Asker, Engine, Session};
 use crate::compaction::{Budget, Cause, Compaction};
 use crate::error::Result;

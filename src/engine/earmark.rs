@@ -7,8 +7,8 @@
 use smallvec::{SmallVec, smallvec};
 use vmheap_planner::{ArenaId, Cost, Extent, PoolId, Step, StreamId};
 
-use super::room::{self, Client, Rehearsal, Site};
-use super::{Grant, Session};
+use super::site::{Client, Rehearsal, Site};
+use super::{Grant, Session, batch, room};
 use crate::error::Result;
 
 /// Where a batch fits although best fit would not find it. Others may still take those bytes.
@@ -37,13 +37,13 @@ pub(super) fn prepare(site: &mut impl Site, client: &mut Client, sizes: &[u64]) 
     let mut grants: SmallVec<[Grant; 8]> = smallvec![Grant::default(); sizes.len()];
     if site.space().fits(pool, stream, sizes) {
         return Ok(Prepared::Fits);
-    } else if !room::place_all(site, client, sizes, &mut grants)? {
+    } else if !batch::place_all(site, client, sizes, &mut grants)? {
         return Ok(Prepared::NoRoom);
     }
     let space = site.space();
     let places = grants.iter().map(|it| it.block.map(|block| (block.arena, space.block(block).extent())));
     let places = places.collect();
-    room::give_back(space, &mut grants);
+    batch::give_back(space, &mut grants);
     if space.fits(pool, stream, sizes) {
         return Ok(Prepared::Fits);
     }
@@ -78,15 +78,15 @@ impl Session<'_> {
             (*pool, *stream, &asked[..]) == (client.pool, client.stream, sizes)
         };
         let Some(Earmark { places, .. }) = self.books.earmark.take_if(is_same) else { return Ok(false) };
-        room::give_back(&mut self.books.space, grants);
+        batch::give_back(&mut self.books.space, grants);
         for (nth, place) in places.into_iter().enumerate() {
             let Some((arena, extent)) = place else { continue };
             let claim = self.books.space.plan_claim(arena, client.stream, extent);
             let Some(claim) = claim.filter(|plan| matches!(plan.steps[..], [Step::Claim(_)])) else {
-                room::give_back(&mut self.books.space, grants);
+                batch::give_back(&mut self.books.space, grants);
                 return Ok(false);
             };
-            self.carry_out(&claim, extent.size())?;
+            self.carry_out(&claim, extent.size()).inspect_err(|_| batch::give_back(self.space(), grants))?;
             let space = &mut self.books.space;
             grants[nth].block =
                 Some(space.take_at(arena, client.stream, extent.start, sizes[nth], client.flags));

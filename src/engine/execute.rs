@@ -2,10 +2,10 @@
 
 use vmheap_planner::{ArenaId, Bytes, Cost, Marks, Move, Plan, PoolId, Space, State, Step, StreamId};
 
-use super::room::{Outcome, Poll, Site};
+use super::site::{Outcome, Poll, Site};
 use super::{Books, Session};
 use crate::driver::insist;
-use crate::error::{Error, Result};
+use crate::error::{DriverError, Error, Result};
 use crate::event::EventKind;
 
 impl Site for Session<'_> {
@@ -18,7 +18,7 @@ impl Site for Session<'_> {
     }
 
     fn admit(&mut self, pool: PoolId) -> Result<()> {
-        self.settle_debts()?;
+        self.pay_debts()?;
         self.ensure_alive()?;
         self.books.pools[pool.index()].ensure_awake()?;
         self.open_pool(pool)
@@ -117,14 +117,14 @@ impl Session<'_> {
     }
 
     fn copy(&mut self, id: ArenaId, stream: StreamId, motion: Move) -> Result<()> {
-        let (range, queue) = (&self.books.ranges[id.index()], self.books.streams.get(stream));
+        let (range, stream) = (&self.books.ranges[id.index()], self.books.streams.get(stream));
         let mut copied = 0;
-        let result = queue.while_alive(|| {
+        let result = stream.while_alive(|queue| {
             motion.copies().try_for_each(|(from, to)| {
                 let copy = || range.copy(&*self.engine.driver, from, to, queue);
                 if copied == 0 { copy() } else { insist(copy) }?;
                 copied += 1;
-                Ok(())
+                Ok::<_, DriverError>(())
             })
         });
         match result {
@@ -132,30 +132,5 @@ impl Session<'_> {
             Err(Error::Driver(error)) if copied > 0 => Err(error.into_lost().into()),
             result => result,
         }
-    }
-
-    /// Ends a slow path: lets go of the chunks and mappings that it left with no purpose. Whatever
-    /// fails or has not finished is left for the next.
-    pub(super) fn tidy(&mut self, stream: StreamId, pool: PoolId) {
-        self.note_stamp(stream);
-        if self.books.lost.is_some() {
-            return;
-        }
-        for arena in pool.arenas() {
-            let swept = self.sweep(arena, stream, false);
-            self.tolerate(swept);
-        }
-        self.reap_pools();
-    }
-
-    /// Unmaps an arena's finished stale slots, all or just the useless ones, and releases its spare chunks.
-    pub(super) fn sweep(&mut self, arena: ArenaId, stream: StreamId, all: bool) -> Result<()> {
-        if let Some(plan) = self.books.space.plan_sweep(arena, stream, all) {
-            self.carry_out(&plan, 0)?;
-        }
-        if let Some(plan) = self.books.space.plan_release(arena, stream) {
-            self.carry_out(&plan, 0)?;
-        }
-        Ok(())
     }
 }

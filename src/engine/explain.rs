@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 use vmheap_planner::{ALIGNMENT, PoolId, Request, StreamId};
 
 use super::Session;
-use super::allocate::total_of;
-use super::room::Client;
+use super::batch::total_of;
+use super::site::Client;
 use crate::oom::{Obstacle, OutOfMemory, Remedy};
 
 /// The last failure. It stands until the books change, so a caller who asks again pays nothing.

@@ -1,13 +1,13 @@
-//! Fences: how the heap learns what streams have finished, and makes them or the host wait.
+//! Fences: how the heap learns what streams have finished.
 
 use smallvec::{SmallVec, smallvec};
-use vmheap_planner::{Cost, Mark, Marks, PoolId, StreamId};
+use vmheap_planner::{Mark, PoolId, StreamId};
 
 use super::Session;
-use super::room::Poll;
+use super::site::Poll;
 use super::streams::Fence;
 use crate::driver::Event;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::event::EventKind;
 use crate::stream::Stream;
 
@@ -19,14 +19,14 @@ const FENCES_UNPOLLED: usize = 32;
 const FENCE_LIMIT: usize = 1024;
 
 impl Fence {
-    fn is_complete(&self) -> Result<bool> {
+    pub(super) fn is_complete(&self) -> Result<bool> {
         self.events.iter().try_fold(true, |all, event| Ok(all && event.is_complete()?))
     }
 }
 
 impl Session<'_> {
     /// The streams besides its own that must pass a fence of `stream`.
-    fn witnesses(&self, stream: StreamId) -> impl Iterator<Item = &Stream> {
+    pub(super) fn witnesses(&self, stream: StreamId) -> impl Iterator<Item = &Stream> {
         let entry = &self.books.streams.entries[stream.index()];
         let default = Some(&self.engine.default_stream)
             .filter(|it| self.engine.config.undeclared_uses && **it != entry.stream);
@@ -57,7 +57,7 @@ impl Session<'_> {
         self.books.events_recorded += count as u64;
     }
 
-    fn close_epoch(&mut self, stream: StreamId) -> Mark {
+    pub(super) fn close_epoch(&mut self, stream: StreamId) -> Mark {
         let closed = self.books.space.timeline.close(stream);
         self.emit_for(EventKind::Fence { fence: closed.epoch.0 }, Some(stream), PoolId::DEFAULT, 0);
         closed
@@ -72,7 +72,7 @@ impl Session<'_> {
     }
 
     /// The earliest fence that follows `mark`.
-    fn fence_after(&self, mark: Mark) -> Option<&Fence> {
+    pub(super) fn fence_after(&self, mark: Mark) -> Option<&Fence> {
         let fences = &self.books.streams.entries[mark.stream.index()].fences;
         fences.get(fences.partition_point(|fence| fence.epoch < mark.epoch))
     }
@@ -87,17 +87,6 @@ impl Session<'_> {
         !self.books.streams.get(stream).is_eager() || self.books.space.timeline.has_users(stream)
     }
 
-    /// A fence that follows `mark`, recorded now if need be.
-    fn ensure_fence(&mut self, mark: Mark) -> Result<Fence> {
-        match self.fence_after(mark) {
-            Some(fence) => Ok(fence.clone()),
-            None if self.is_reachable(mark.stream) => self.fence(mark.stream),
-            None => Err(Error::InvalidArgument(
-                "an eager stream could not be fenced when its block was freed".into(),
-            )),
-        }
-    }
-
     /// Fences a stream whose handle is valid, if the books wait on it. A failure only means a later
     /// fence, or for an eager stream, which may be gone by then, a wait for the whole device.
     pub(super) fn fence_if_needed(&mut self, stream: StreamId) {
@@ -108,7 +97,7 @@ impl Session<'_> {
         let may_fence = !self.books.space.capturing && self.books.lost.is_none();
         let fenced = may_fence.then(|| self.fence(stream)).and_then(|result| self.tolerate(result));
         if fenced.is_none() && self.books.streams.get(stream).is_eager() {
-            self.books.graphs.owe_device_wait();
+            self.books.debts.miss_fence();
         }
     }
 
@@ -130,7 +119,7 @@ impl Session<'_> {
     }
 
     /// Notes that the host has seen `mark` complete.
-    fn finish(&mut self, mark: Mark) {
+    pub(super) fn finish(&mut self, mark: Mark) {
         if self.books.space.timeline.is_finished(mark) {
             return;
         }
@@ -197,70 +186,5 @@ impl Session<'_> {
             }
         }
         self.ensure_alive().map(|()| progressed)
-    }
-
-    /// Makes later work on `stream` wait, on the device, for `mark`.
-    pub(super) fn device_wait_for(&mut self, stream: StreamId, mark: Mark) -> Result<()> {
-        if self.books.space.timeline.is_finished(mark) {
-            return Ok(());
-        }
-        let fence = self.ensure_fence(mark)?;
-        let waiter = self.books.streams.get(stream);
-        waiter.while_alive(|| fence.events.iter().try_for_each(|event| waiter.queue().wait(event)))
-    }
-
-    /// Lets go of the lock until `marks` have completed.
-    pub(super) fn host_wait(&mut self, marks: &Marks) -> Result<()> {
-        // An eager stream may have missed its fence while this session was away.
-        self.settle_debts()?;
-        let mut pending: SmallVec<[(StreamId, Fence); 2]> = SmallVec::new();
-        for mark in marks.iter() {
-            if !self.books.space.timeline.is_finished(mark) {
-                let fence = self.ensure_fence(mark)?;
-                match fence.is_complete()? {
-                    true => self.finish(Mark { epoch: fence.epoch, ..mark }),
-                    false => pending.push((mark.stream, fence)),
-                }
-            }
-        }
-        if !pending.is_empty() {
-            self.spend(Cost { host_waits: pending.len() as u64, ..Cost::default() });
-            self.unlocked(|| {
-                pending.iter().flat_map(|(_, fence)| &fence.events).try_for_each(Event::synchronize)
-            })?;
-        }
-        pending.into_iter().for_each(|(stream, fence)| self.finish(Mark { stream, epoch: fence.epoch }));
-        Ok(())
-    }
-
-    /// Whether the stream is of the heap's own device.
-    pub(super) fn is_here(&self, stream: &Stream) -> bool {
-        stream.queue().ordinal() == self.engine.default_stream.queue().ordinal()
-    }
-
-    /// Lets go of the lock until the whole device is idle. That would invalidate a capture, so none
-    /// may be open, and none begins meanwhile.
-    pub(super) fn wait_for_device(&mut self) -> Result<()> {
-        let (engine, timeline) = (self.engine, &self.books.space.timeline);
-        let is_here = |stream: &Stream| self.is_here(stream);
-        let covered = timeline.streams().filter(|&stream| {
-            let all_here = is_here(self.books.streams.get(stream)) && self.witnesses(stream).all(is_here);
-            all_here && timeline.outstanding(stream).is_some()
-        });
-        let covered: Vec<StreamId> = covered.collect();
-        let marks: Vec<Mark> = covered.into_iter().map(|stream| self.close_epoch(stream)).collect();
-        self.spend(Cost { host_waits: 1, ..Cost::default() });
-        self.keeping_captures_out(|session| Ok(session.unlocked(|| engine.driver.synchronize())?))?;
-        marks.into_iter().for_each(|mark| self.finish(mark));
-        Ok(())
-    }
-
-    /// Runs a call that lets go of the lock and relies on no capture beginning meanwhile.
-    pub(super) fn keeping_captures_out<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.books.device_waits += 1;
-        let result = call(self);
-        self.books.device_waits -= 1;
-        self.engine.calm.notify_all();
-        result
     }
 }

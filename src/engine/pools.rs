@@ -1,20 +1,14 @@
-//! Pools coming and going, and memory going back to the driver.
+//! Pools coming and going.
 
-use vmheap_planner::{ArenaId, Bytes, PoolId, Route, StreamId};
+use vmheap_planner::{Bytes, PoolId};
 
-use super::address_range::AddressRange;
-use super::room::{Poll, Site};
+use super::site::{Poll, Site};
 use super::sleep::Contents;
 use super::{Books, Engine, Session};
+use crate::driver::address_range::AddressRange;
 use crate::error::{Error, Result};
 use crate::event::EventKind;
 
-/// The stream in whose name chunks are given back. Nothing is queued on it.
-pub(super) const JANITOR: StreamId = StreamId(0);
-
-/// Vacating, waiting, unmapping and releasing, twice over, with some to spare. The bound is for when
-/// other threads keep freeing.
-const SHED_ROUNDS: usize = 24;
 /// The pools after this many get few addresses, since a process has only 128 TiB of them.
 const ROOMY_POOLS: u32 = 16;
 const MODEST_RANGE: Bytes = 64 << 30;
@@ -94,23 +88,6 @@ impl Engine {
             trimmed
         });
     }
-
-    /// Trims one pool, or all. Returns the bytes released.
-    pub(crate) fn trim(&self, pool: Option<PoolId>) -> Result<u64> {
-        self.session(|session| {
-            let chosen = session
-                .books
-                .space
-                .arenas()
-                .map(|(id, _)| id)
-                .filter(|id| pool.is_none_or(|it| it == id.pool()));
-            let chosen: Vec<ArenaId> = chosen.collect();
-            session.emit_for(EventKind::Trim, None, pool.unwrap_or(PoolId::DEFAULT), 0);
-            let released = session.trim(&chosen)?;
-            session.reap_pools();
-            Ok(released)
-        })
-    }
 }
 
 impl Session<'_> {
@@ -136,35 +113,6 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn trim(&mut self, arenas: &[ArenaId]) -> Result<u64> {
-        self.settle_debts()?;
-        self.poll(Poll::All)?;
-        arenas.iter().try_fold(0, |released, &arena| {
-            let before = self.spent.released;
-            self.shed(&[arena], Bytes::MAX, true)?;
-            self.sweep(arena, JANITOR, true)?;
-            Ok(released + (self.spent.released - before) * self.books.space.arena(arena).chunk_size())
-        })
-    }
-
-    /// Gives back free chunks of `arenas` until the heap has `headroom`, or they have no more.
-    pub(super) fn shed(&mut self, arenas: &[ArenaId], headroom: Bytes, may_wait: bool) -> Result<()> {
-        for _ in 0..SHED_ROUNDS * arenas.len() {
-            let space = &self.books.space;
-            let wanted = space.reserved().saturating_add(headroom).saturating_sub(space.rules.capacity);
-            match if wanted > 0 {
-                space.route_shed(arenas, JANITOR, wanted, may_wait)
-            } else {
-                Route::Exhausted
-            } {
-                Route::Room(plan) | Route::Prepare(plan) => drop(self.carry_out(&plan, 0)?),
-                Route::HostWait(marks) => self.host_wait(&marks)?,
-                Route::Exhausted => break,
-            }
-        }
-        Ok(())
-    }
-
     /// Gives back what abandoned pools have finished with, without waiting.
     pub(super) fn reap_pools(&mut self) {
         for pool in (0..self.books.pools.len() as u32).map(PoolId) {
@@ -182,14 +130,14 @@ impl Session<'_> {
         let is_awake = self.books.pools[pool.index()].is_awake();
         let arenas = pool.arenas().map(|id| self.books.space.arena(id));
         // While blocks remain, its free chunks wait for a trim or for another arena to need them.
-        if arenas.iter().any(|arena| arena.live_bytes() > 0) || self.books.graphs.awaits_release(pool) {
+        if arenas.iter().any(|arena| arena.live_bytes() > 0) || self.books.debts.concern(pool) {
             return Ok(());
         }
         self.poll(Poll::Few)?;
         if is_awake {
             self.shed(&pool.arenas(), Bytes::MAX, false)?;
         } else {
-            self.evict(pool)?;
+            self.withdraw(pool)?;
         }
         let arenas = pool.arenas().map(|id| self.books.space.arena(id));
         if arenas

@@ -2,18 +2,20 @@
 //!
 //! Each chunk's progress is kept, so either can stop at a driver failure and be taken up again.
 
-use vmheap_planner::{ArenaId, Backing, ChunkId, Cost, Marks, PoolId, Slot, State};
+use vmheap_planner::{ArenaId, Cost, Marks, PoolId, State};
 
-use super::pools::{JANITOR, Phase};
-use super::room::{Client, Poll, Site};
+use super::pools::Phase;
+use super::site::{Client, Poll, Site};
+use super::trim::JANITOR;
 use super::{Engine, Session};
-use crate::driver::{Address, Backend};
+use crate::device::Backend;
+use crate::driver::address_range::Still;
 use crate::error::{Error, Result};
 use crate::event::EventKind;
 
 /// What blocks held when their pool went to sleep.
 #[derive(Debug, Default)]
-pub(super) struct Contents(Vec<(Address, Vec<u8>)>);
+pub(super) struct Contents(Vec<(Still, Vec<u8>)>);
 
 impl Engine {
     pub(crate) fn sleep(&self, pool: PoolId, save: bool) -> Result<()> {
@@ -27,7 +29,7 @@ impl Engine {
             if session.books.pools[pool.index()].is_awake() {
                 session.keeping_captures_out(|session| session.doze(pool, save))?;
             }
-            session.evict(pool)
+            session.withdraw(pool)
         })
     }
 
@@ -43,17 +45,17 @@ impl Engine {
                 }
             };
             session.keeping_captures_out(|session| {
-                let restored = session.restore(pool, &contents);
-                if restored.is_ok() {
+                let woken = session.bring_back(pool, &contents);
+                if woken.is_ok() {
                     session.books.pools[pool.index()].phase = Phase::Awake;
                     session.books.space.set_frozen(pool, false);
                     session.emit_for(EventKind::Wake, None, pool, 0);
                 } else {
                     session.books.pools[pool.index()].phase = Phase::Asleep(contents);
-                    let evicted = session.evict(pool);
-                    session.tolerate(evicted);
+                    let withdrawn = session.withdraw(pool);
+                    session.tolerate(withdrawn);
                 }
-                restored
+                woken
             })
         })
     }
@@ -139,39 +141,30 @@ impl Session<'_> {
                 .arena(id)
                 .spans()
                 .filter(|(_, it)| matches!(it.state, State::Live { .. } | State::Awaiting { .. }));
-            used.map(move |(_, span)| (books.ranges[id.index()].base() + span.offset, span.size as usize))
+            used.map(move |(_, span)| books.ranges[id.index()].still(span.extent()))
         });
         let extents: Vec<_> = extents.collect();
         self.unlocked(|| {
-            let stream = engine.driver.new_stream()?;
-            let saved = extents.into_iter().map(|(address, size)| {
-                let mut bytes = Vec::new();
+            let queue = engine.driver.new_queue()?;
+            let saved = extents.into_iter().map(|still| {
+                let (size, mut bytes) = (still.size() as usize, Vec::new());
                 let no_room = |_| {
                     Error::InvalidArgument(format!("the host has no memory to save a block of {size} bytes"))
                 };
                 bytes.try_reserve_exact(size).map_err(no_room)?;
                 bytes.resize(size, 0);
-                // SAFETY: the pool is frozen, so the range stays mapped, and closed, so nothing writes it.
-                unsafe { engine.driver.read(address, &mut bytes, &stream) }.map(|()| (address, bytes))
+                still.read(&*engine.driver, 0, &mut bytes, &queue).map(|()| (still, bytes))
             });
             saved.collect::<Result<_>>().map(Contents)
         })
     }
 
-    fn homes(&self, id: ArenaId) -> Vec<(Slot, ChunkId)> {
-        let homes = self.books.space.arena(id).mappings().filter_map(|(slot, backing)| match backing {
-            Backing::Home(chunk) => Some((slot, chunk)),
-            Backing::Unmapped | Backing::Stale { .. } => None,
-        });
-        homes.collect()
-    }
-
     /// Takes a sleeping pool's chunks off the device. Its capacity is free once they are all gone.
-    pub(super) fn evict(&mut self, pool: PoolId) -> Result<()> {
+    pub(super) fn withdraw(&mut self, pool: PoolId) -> Result<()> {
         let (driver, ledger) = (&*self.engine.driver, &self.engine.ledger);
         for id in pool.arenas() {
             let size = self.books.space.arena(id).chunk_size();
-            for (slot, chunk) in self.homes(id) {
+            for (slot, chunk) in self.books.space.arena(id).homes().collect::<Vec<_>>() {
                 let range = &mut self.books.ranges[id.index()];
                 if !range.is_dormant(chunk) {
                     range.unmap(driver, slot, size)?;
@@ -192,17 +185,16 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn restore(&mut self, pool: PoolId, contents: &Contents) -> Result<()> {
+    fn bring_back(&mut self, pool: PoolId, contents: &Contents) -> Result<()> {
         let engine = self.engine;
         let arenas = pool.arenas().map(|id| self.books.space.arena(id));
         let wanted: u64 =
             arenas.iter().filter(|arena| arena.is_asleep()).map(|arena| arena.held_bytes()).sum();
         let others: Vec<ArenaId> =
             self.books.space.arenas().map(|(id, _)| id).filter(|id| id.pool() != pool).collect();
-        let mut client =
-            Client { pool: PoolId::DEFAULT, stream: JANITOR, flags: Default::default(), ceiling: u64::MAX };
+        let mut client = Client::new(PoolId::DEFAULT, JANITOR, Default::default());
 
-        self.settle_debts()?;
+        self.pay_debts()?;
         self.poll(Poll::All)?;
         if wanted <= self.books.space.upper_bound(pool) {
             self.shed(&others, wanted, true)?;
@@ -216,15 +208,15 @@ impl Session<'_> {
             };
             if is_backed {
                 return self.unlocked(|| {
-                    let stream = engine.driver.new_stream()?;
-                    // SAFETY: the pool is frozen, so the range stays mapped, and closed, so nothing else touches it.
-                    contents.0.iter().try_for_each(|(address, bytes)| unsafe {
-                        engine.driver.write(*address, bytes, &stream)
-                    })
+                    let queue = engine.driver.new_queue()?;
+                    contents
+                        .0
+                        .iter()
+                        .try_for_each(|(still, bytes)| still.write(&*engine.driver, 0, bytes, &queue))
                 });
             }
             client.ceiling = engine.ledger.reserved.get();
-            self.evict(pool)?;
+            self.withdraw(pool)?;
         }
         let oom = self.explain(&client, &[wanted]);
         self.books.refusal = None;
@@ -234,7 +226,7 @@ impl Session<'_> {
     /// Creates all the chunks that the pool lacks, and then maps them. Returns false if the driver refuses one.
     fn back(&mut self, pool: PoolId) -> Result<bool> {
         let (driver, ledger) = (&*self.engine.driver, &self.engine.ledger);
-        let of_arena = |id| self.homes(id).into_iter().map(move |(slot, chunk)| (id, slot, chunk));
+        let of_arena = |id| self.books.space.arena(id).homes().map(move |(slot, chunk)| (id, slot, chunk));
         let homes: Vec<_> = pool.arenas().into_iter().flat_map(of_arena).collect();
         for &(id, _, chunk) in &homes {
             let size = self.books.space.arena(id).chunk_size();

@@ -5,14 +5,15 @@ use vmheap_planner::{BlockFlags, Cost, Epoch, Mark, Marks, PoolId, Route, Slot};
 
 use crate::books::{Books, CHUNK, LARGE, OURS, carry_out, plan, request, slots};
 
-/// One free chunk that has left `count` stale slots behind it, each in use for one epoch more.
-fn wanderer(count: u32) -> Books {
-    let mut books = Books::drawn("F4 G80000");
-    for from in 0..count {
-        let block = books.space.take(LARGE, OURS, CHUNK, BlockFlags::empty()).unwrap();
+/// Free chunks that have left `count` stale slots behind them, 128 in each epoch.
+fn wanderers(count: u32) -> Books {
+    let mut books = Books::drawn("F512 G80000");
+    for from in (0..count).step_by(128) {
+        let block = books.space.take(LARGE, OURS, 128 * CHUNK, BlockFlags::empty()).unwrap();
         books.space.free(block);
-        let map = Map { slot: Slot(from + 1), twin: Some(Slot(from)) };
-        books.space.rehearse(&plan(&[map, Vacate(slots(from, 1)), Settle(slots(from + 1, 1))]));
+        let [old, new] = [from, from + 128].map(|start| slots(start, (count - from).min(128)));
+        let maps = old.iter().zip(new.iter()).map(|(twin, slot)| Map { slot, twin: Some(twin) });
+        books.space.rehearse(&plan(&Vec::from_iter(maps.chain([Vacate(old), Settle(new)]))));
         books.space.timeline.close(OURS);
     }
     books
@@ -21,7 +22,7 @@ fn wanderer(count: u32) -> Books {
 #[test]
 fn past_the_cap_the_oldest_finished_sixteenth_is_unmapped() {
     let swept = |count| {
-        let mut books = wanderer(count);
+        let mut books = wanderers(count);
         assert_eq!(books.space.plan_sweep(LARGE, OURS, true), None);
         books.space.finish(books.space.timeline.now(OURS));
         books.space.plan_sweep(LARGE, OURS, false).map(|plan| plan.steps)
@@ -32,12 +33,12 @@ fn past_the_cap_the_oldest_finished_sixteenth_is_unmapped() {
 
 #[test]
 fn at_the_limit_the_host_waits_for_those_past_the_cap() {
-    assert_eq!(wanderer(16_383).space.route(request(2 * CHUNK)), Route::Exhausted);
-    let mut books = wanderer(16_384);
-    let oldest = Mark { stream: OURS, epoch: Epoch(4096) };
-    assert_eq!(books.space.route(request(2 * CHUNK)), Route::HostWait(Marks::from_iter([oldest])));
+    assert_eq!(wanderers(16_383).space.route(request(129 * CHUNK)), Route::Exhausted);
+    let mut books = wanderers(16_384);
+    let oldest = Mark { stream: OURS, epoch: Epoch(32) };
+    assert_eq!(books.space.route(request(129 * CHUNK)), Route::HostWait(Marks::from_iter([oldest])));
     books.space.capturing = true;
-    assert_eq!(books.space.route(request(2 * CHUNK)), Route::Exhausted);
+    assert_eq!(books.space.route(request(129 * CHUNK)), Route::Exhausted);
 }
 
 /// Runs a step that allocates `size` and maps the last chunk at a fresh slot. Returns whether it ended by going back.

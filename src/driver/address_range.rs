@@ -5,9 +5,8 @@
 
 use vmheap_planner::{Arena, ChunkId, Extent, Offset, Slot};
 
-use crate::driver::{Address, Driver, Handle};
+use super::{Address, Driver, Handle, Queue};
 use crate::error::{DriverError, Error, Result};
-use crate::stream::Stream;
 
 /// How much of a chunk that is in the books is on the device. Less than all, only in a pool that sleeps.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,18 +17,47 @@ struct Physical {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct AddressRange {
+pub(crate) struct AddressRange {
     base: Address,
     size: u64,
     /// By chunk.
     chunks: Vec<Physical>,
 }
 
+/// Bytes that stay mapped, and that nothing else touches, while the host copies them without the lock:
+/// those of a pinned block, or of a pool that is frozen and closed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Still {
+    address: Address,
+    size: u64,
+}
+
+impl Still {
+    pub(crate) fn size(self) -> u64 {
+        self.size
+    }
+
+    fn address_of(self, offset: u64, length: usize) -> Result<Address> {
+        let is_within = offset.checked_add(length as u64).is_some_and(|end| end <= self.size);
+        is_within.then(|| self.address + offset).ok_or(Error::Corrupt("a transfer stays within its block"))
+    }
+
+    pub(crate) fn read(self, driver: &dyn Driver, offset: u64, into: &mut [u8], queue: &Queue) -> Result<()> {
+        // SAFETY: the range is within bytes that stay mapped. A block is written only when borrowed exclusively.
+        unsafe { driver.read(self.address_of(offset, into.len())?, into, queue) }
+    }
+
+    pub(crate) fn write(self, driver: &dyn Driver, offset: u64, bytes: &[u8], queue: &Queue) -> Result<()> {
+        // SAFETY: as for `read`.
+        unsafe { driver.write(self.address_of(offset, bytes.len())?, bytes, queue) }
+    }
+}
+
 const NO_CHUNK: Error = Error::Corrupt("a plan names a chunk that exists");
 
 impl AddressRange {
     /// Reserves `slots` slots, or as near as halving gets. Returns how many.
-    pub(super) fn reserve(
+    pub(crate) fn reserve(
         &mut self,
         driver: &dyn Driver,
         mut slots: u32,
@@ -48,7 +76,7 @@ impl AddressRange {
     }
 
     /// Gives the addresses back. The arena has no chunk on the device.
-    pub(super) fn unreserve(&mut self, driver: &dyn Driver) -> Result<(), DriverError> {
+    pub(crate) fn unreserve(&mut self, driver: &dyn Driver) -> Result<(), DriverError> {
         if self.size > 0 {
             // SAFETY: it is the reservation made above, and with no chunk nothing is mapped in it.
             unsafe { driver.unreserve(self.base, self.size) }?;
@@ -58,33 +86,38 @@ impl AddressRange {
     }
 
     #[inline]
-    pub(super) fn base(&self) -> Address {
+    pub(crate) fn base(&self) -> Address {
         self.base
     }
 
-    pub(super) fn address_of(&self, slot: Slot, chunk: u64) -> Address {
+    pub(crate) fn address_of(&self, slot: Slot, chunk: u64) -> Address {
         self.base + u64::from(slot.0) * chunk
     }
 
-    pub(super) fn exists(&self, chunk: ChunkId) -> bool {
+    /// The books must hold `extent` still whenever the result is used.
+    pub(crate) fn still(&self, extent: Extent) -> Still {
+        Still { address: self.base + extent.start, size: extent.size() }
+    }
+
+    pub(crate) fn exists(&self, chunk: ChunkId) -> bool {
         self.chunks[chunk.index()].handle.is_some()
     }
 
-    pub(super) fn is_dormant(&self, chunk: ChunkId) -> bool {
+    pub(crate) fn is_dormant(&self, chunk: ChunkId) -> bool {
         self.chunks[chunk.index()].dormant
     }
 
-    pub(super) fn set_dormant(&mut self, chunk: ChunkId, dormant: bool) {
+    pub(crate) fn set_dormant(&mut self, chunk: ChunkId, dormant: bool) {
         self.chunks[chunk.index()].dormant = dormant;
     }
 
-    pub(super) fn create(&mut self, driver: &dyn Driver, chunk: ChunkId, size: u64) -> Result<()> {
+    pub(crate) fn create(&mut self, driver: &dyn Driver, chunk: ChunkId, size: u64) -> Result<()> {
         self.chunks.resize(self.chunks.len().max(chunk.index() + 1), Physical::default());
         self.chunks[chunk.index()].handle = Some(driver.create(size)?);
         Ok(())
     }
 
-    pub(super) fn release(&mut self, driver: &dyn Driver, chunk: Option<ChunkId>, size: u64) -> Result<()> {
+    pub(crate) fn release(&mut self, driver: &dyn Driver, chunk: Option<ChunkId>, size: u64) -> Result<()> {
         let handle = &mut self.chunks[chunk.ok_or(NO_CHUNK)?.index()].handle;
         // SAFETY: only a chunk with no mapping is released, and its handle is forgotten here.
         unsafe { driver.release(handle.ok_or(NO_CHUNK)?, size) }?;
@@ -92,7 +125,7 @@ impl AddressRange {
         Ok(())
     }
 
-    pub(super) fn map(
+    pub(crate) fn map(
         &self,
         driver: &dyn Driver,
         slot: Slot,
@@ -104,25 +137,25 @@ impl AddressRange {
         Ok(unsafe { driver.map(self.address_of(slot, size), size, handle) }?)
     }
 
-    pub(super) fn unmap(&self, driver: &dyn Driver, slot: Slot, size: u64) -> Result<()> {
+    pub(crate) fn unmap(&self, driver: &dyn Driver, slot: Slot, size: u64) -> Result<()> {
         // SAFETY: a slot is one mapping, and is unmapped only once the host has seen its uses finish.
         Ok(unsafe { driver.unmap(self.address_of(slot, size), size) }?)
     }
 
-    pub(super) fn copy(
+    pub(crate) fn copy(
         &self,
         driver: &dyn Driver,
         from: Extent,
         to: Offset,
-        stream: &Stream,
+        queue: &Queue,
     ) -> Result<(), DriverError> {
         // SAFETY: a move is of an unpinned block to claimed bytes, both at their chunks' only homes, in
         // pieces that do not overlap themselves, and after waits for every other stream's uses.
-        unsafe { driver.copy(self.base + to, self.base + from.start, from.size(), stream) }
+        unsafe { driver.copy(self.base + to, self.base + from.start, from.size(), queue) }
     }
 
     /// The address, size and slot of each mapping that is on the device.
-    pub(super) fn mappings<'a>(
+    pub(crate) fn mappings<'a>(
         &'a self,
         arena: &'a Arena,
     ) -> impl Iterator<Item = (Address, u64, Slot)> + 'a {
@@ -133,7 +166,7 @@ impl AddressRange {
     }
 
     /// Gives back all that it can. The host has seen all work finish.
-    pub(super) fn dismantle(&mut self, driver: &dyn Driver, arena: &Arena) {
+    pub(crate) fn dismantle(&mut self, driver: &dyn Driver, arena: &Arena) {
         let size = arena.chunk_size();
         if self.mappings(arena).all(|(.., slot)| self.unmap(driver, slot, size).is_ok()) {
             arena.chunk_ids().for_each(|chunk| _ = self.release(driver, Some(chunk), size));
