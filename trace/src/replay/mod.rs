@@ -1,14 +1,19 @@
 //! Runs a trace against a heap, as operator code would.
 
+mod error;
+mod memory;
 mod outcome;
 mod player;
 mod stamps;
+mod verifier;
 
 use rustix::time::{ClockId, clock_gettime};
 use vmheap::{Backend, Config, Heap};
 
-pub use self::outcome::{BatchOutcome, Failure, Outcome, ReplayError};
-use self::player::{Care, Player, Stop};
+pub use self::error::ReplayError;
+use self::error::Stop;
+pub use self::outcome::{BatchOutcome, Failure, Outcome};
+use self::player::{Care, Player};
 use crate::{Op, Trace};
 
 /// How many passes [`Replay::time`] takes the best of.
@@ -113,12 +118,13 @@ impl Replay {
             observe(Progress { rows_done, heap: &heap });
         }
         let (stats, work) = (heap.stats(), heap.work());
-        player.verify_all().map_err(|stop| stop.at(trace.rows().last().map_or(0, |row| row.line)))?;
+        let last_line = trace.rows().last().map_or(0, |row| row.line);
+        let verified_blocks = player.verify_rest().map_err(|stop| stop.at(last_line))?;
         Ok(Outcome {
             peak_requested_bytes: stats.requested.peak,
             peak_reserved_bytes: stats.reserved.peak,
             final_reserved_bytes: stats.reserved.current,
-            verified_blocks: player.verified_blocks,
+            verified_blocks,
             batches: std::mem::take(&mut player.batches),
             work,
             work_second_half: halfway.filter(|_| oom.is_none()).map(|halfway| work.since(&halfway)),

@@ -62,32 +62,3 @@ pub struct BatchOutcome {
     /// What `compact_for` did, if the answer was yes.
     pub compaction: Option<Box<Compaction>>,
 }
-
-/// Why a replay could not go on.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ReplayError {
-    /// The heap could not be made.
-    #[error(transparent)]
-    Setup(vmheap::Error),
-    /// The heap refused a row, for another reason than memory.
-    #[error("line {line}: {error}")]
-    Row {
-        /// The row's line.
-        line: u32,
-        /// What the heap said.
-        error: vmheap::Error,
-    },
-    /// A block did not keep its contents. That is a bug in vmheap or the driver.
-    #[error(
-        "line {line}: data was corrupted: the block of line {allocated_at} has changed at offset {offset}"
-    )]
-    Corrupted {
-        /// Where it was noticed.
-        line: u32,
-        /// The line that allocated the block.
-        allocated_at: u32,
-        /// Where in the block.
-        offset: u64,
-    },
-}

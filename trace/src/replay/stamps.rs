@@ -6,7 +6,7 @@
 const STAMP: u64 = 8;
 
 /// Where a block's stamps are, and what they say.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Stamps {
     /// No two blocks of a replay have the same.
     pub(super) serial: u64,

@@ -1,9 +1,14 @@
 //! Turns rows into calls on a heap.
 
-use vmheap::{Block, Capture, Fence, Graph, Heap, Movable, On, Pinned, Pool, Sleep, Stream};
+mod pools;
 
-use super::outcome::{BatchOutcome, ReplayError};
-use super::stamps::Stamps;
+use vmheap::{Fence, Heap, On, Pinned, Pool, Stream};
+
+use self::pools::GraphState;
+use super::error::Stop;
+use super::memory::{Live, Memory};
+use super::outcome::BatchOutcome;
+use super::verifier::{Origin, Verifier};
 use crate::{Batch, BlockSlot, Op, PoolSlot, Row, StreamSlot, Trace};
 
 /// What a replay does besides allocating and freeing.
@@ -14,69 +19,6 @@ pub(super) enum Care {
     PredictAndStamp,
 }
 
-pub(super) enum Stop {
-    Heap(vmheap::Error),
-    Corrupted { allocated_at: u32, offset: u64 },
-}
-
-impl From<vmheap::Error> for Stop {
-    fn from(error: vmheap::Error) -> Self {
-        Self::Heap(error)
-    }
-}
-
-impl Stop {
-    pub(super) fn at(self, line: u32) -> ReplayError {
-        match self {
-            Self::Heap(error) => ReplayError::Row { line, error },
-            Self::Corrupted { allocated_at, offset } => ReplayError::Corrupted { line, allocated_at, offset },
-        }
-    }
-}
-
-enum Memory {
-    Fixed(Block),
-    Movable(Movable),
-}
-
-impl Memory {
-    fn pin(&self, stream: &Stream) -> vmheap::Result<Pinned> {
-        match self {
-            Self::Fixed(block) => block.pin(stream),
-            Self::Movable(movable) => movable.pin(stream),
-        }
-    }
-
-    fn read(&self, offset: u64, into: &mut [u8]) -> vmheap::Result<()> {
-        match self {
-            Self::Fixed(block) => block.read(offset, into),
-            Self::Movable(movable) => movable.read(offset, into),
-        }
-    }
-
-    fn write(&mut self, offset: u64, bytes: &[u8]) -> vmheap::Result<()> {
-        match self {
-            Self::Fixed(block) => block.write(offset, bytes),
-            Self::Movable(movable) => movable.write(offset, bytes),
-        }
-    }
-}
-
-/// A stamped block.
-#[derive(Clone, Copy)]
-struct Watch {
-    stamps: Stamps,
-    line: u32,
-    pool: PoolSlot,
-    /// Its stamps were checked before its pool slept, and are not there now.
-    asleep: bool,
-}
-
-enum Recorded {
-    Open(Capture),
-    Ended(Graph),
-}
-
 /// The fields are in the order that they must be dropped.
 pub(super) struct Player<'a> {
     heap: &'a Heap,
@@ -84,20 +26,15 @@ pub(super) struct Player<'a> {
     /// Nothing is made movable, and the trace has no capture.
     is_plain: bool,
     pins: Vec<(BlockSlot, StreamSlot, Pinned)>,
-    graphs: Vec<Option<Recorded>>,
-    blocks: Vec<Option<(Memory, StreamSlot)>>,
+    graphs: Vec<Option<GraphState>>,
+    blocks: Vec<Live>,
     pools: Vec<Option<Pool>>,
-    watches: Vec<Option<Watch>>,
     streams: Vec<Stream>,
     /// By block: the streams of its `use` rows.
     users: Vec<Vec<StreamSlot>>,
     fences: Vec<Option<Fence>>,
     sizes: Vec<u64>,
-    stamped: u64,
-    small_threshold: u64,
-    small_chunk: u64,
-    large_chunk: u64,
-    pub(super) verified_blocks: u64,
+    verifier: Verifier,
     pub(super) batches: Vec<BatchOutcome>,
 }
 
@@ -112,7 +49,6 @@ fn vacant<T>(count: usize) -> Vec<Option<T>> {
 impl<'a> Player<'a> {
     pub(super) fn new(heap: &'a Heap, trace: &Trace, all_movable: bool) -> vmheap::Result<Self> {
         let others = (1..trace.stream_slots()).map(|_| heap.new_stream());
-        let (config, small_chunk) = (heap.config(), heap.device().granularity);
         Ok(Self {
             heap,
             all_movable,
@@ -121,7 +57,6 @@ impl<'a> Player<'a> {
             graphs: vacant(trace.graph_slots()),
             blocks: vacant(trace.block_slots()),
             pools: vacant(trace.pool_slots()),
-            watches: vacant(trace.block_slots()),
             streams: [Ok(heap.default_stream().clone())]
                 .into_iter()
                 .chain(others)
@@ -129,11 +64,7 @@ impl<'a> Player<'a> {
             users: vec![Vec::new(); trace.block_slots()],
             fences: vacant(trace.fence_slots()),
             sizes: Vec::new(),
-            stamped: 0,
-            small_threshold: config.small_threshold,
-            small_chunk,
-            large_chunk: config.chunk_size.unwrap_or(small_chunk),
-            verified_blocks: 0,
+            verifier: Verifier::new(heap, trace.block_slots()),
             batches: Vec::new(),
         })
     }
@@ -170,7 +101,6 @@ impl<'a> Player<'a> {
     #[inline(never)]
     fn allocate(&mut self, rows: &[Row], care: Care) -> Result<usize, Stop> {
         let Op::Alloc { stream, pool, batch, movable, .. } = rows[0].op else { return Ok(1) };
-
         let rows = &rows[..1 + rows[1..].iter().take_while(|row| is_continued(row)).count()];
         let is_movable = movable || self.all_movable;
         if pool != PoolSlot::DEFAULT {
@@ -206,11 +136,12 @@ impl<'a> Player<'a> {
             keep(&mut on.alloc_batch(&self.sizes)?.into_iter().map(Memory::Fixed));
         }
         queue.model_work();
-        for (block, size, line) in allocs().filter(|&(_, size, _)| size > 0 && care == Care::PredictAndStamp)
-        {
-            self.stamped += 1;
-            let stamps = Stamps { serial: self.stamped, size, ..Stamps::default() };
-            self.stamp(block.index(), Watch { stamps, line, pool, asleep: false })?;
+        if care == Care::PredictAndStamp {
+            for (block, size, line) in allocs().filter(|&(_, size, _)| size > 0) {
+                if let Some((memory, _)) = &mut self.blocks[block.index()] {
+                    self.verifier.watch(block, memory, queue, Origin { size, line, pool })?;
+                }
+            }
         }
         Ok(rows.len())
     }
@@ -218,7 +149,7 @@ impl<'a> Player<'a> {
     #[inline(always)]
     fn free(&mut self, block: BlockSlot, care: Care) -> Result<(), Stop> {
         if care == Care::PredictAndStamp {
-            self.retire_watch(block.index())?;
+            self.verifier.retire(block.index(), &self.blocks)?;
         }
         let Some((memory, stream)) = self.blocks[block.index()].take() else { return Ok(()) };
         self.streams[stream.index()].model_work();
@@ -287,107 +218,8 @@ impl<'a> Player<'a> {
         Ok(())
     }
 
-    fn play_pool_row(&mut self, op: Op) -> Result<(), Stop> {
-        match op {
-            Op::BeginCapture { graph, stream, pool } => {
-                let capture = self.pool(pool)?.begin_capture(&self.streams[stream.index()])?;
-                self.graphs[graph.index()] = Some(Recorded::Open(capture));
-            }
-            Op::JoinCapture { graph, stream } => {
-                if let Some(Recorded::Open(capture)) = &self.graphs[graph.index()] {
-                    capture.join(&self.streams[stream.index()])?;
-                }
-            }
-            Op::EndCapture { graph } => {
-                self.graphs[graph.index()] =
-                    self.graphs[graph.index()].take().map(|recorded| match recorded {
-                        Recorded::Open(capture) => Recorded::Ended(capture.end()),
-                        ended => ended,
-                    });
-            }
-            Op::Keep { block, graph } => match (&self.graphs[graph.index()], &self.blocks[block.index()]) {
-                (Some(Recorded::Open(capture)), Some((Memory::Fixed(block), _))) => capture.keep(block)?,
-                (Some(Recorded::Ended(graph)), Some((Memory::Fixed(block), _))) => graph.keep(block)?,
-                // A movable block is kept by its pin in the capture.
-                _ => {}
-            },
-            Op::DropGraph { graph } => self.graphs[graph.index()] = None,
-            Op::Sleep { pool } => {
-                for slot in self.watched_in(pool) {
-                    self.verify(slot)?;
-                    self.watches[slot].iter_mut().for_each(|watch| watch.asleep = true);
-                }
-                self.pool(pool)?.sleep(Sleep::DiscardContents)?;
-            }
-            Op::Wake { pool } => {
-                self.pool(pool)?.wake()?;
-                for slot in self.watched_in(pool) {
-                    self.watches[slot]
-                        .filter(|watch| watch.asleep)
-                        .map_or(Ok(()), |watch| self.stamp(slot, watch))?;
-                }
-            }
-            Op::DropPool { pool } => self.pools[pool.index()] = None,
-            _ => {}
-        }
-        // A row names its pool, but a call that names none would go to that of its stream's capture.
-        let is_capturing = self.graphs.iter().any(|graph| matches!(graph, Some(Recorded::Open(_))));
-        self.pools[PoolSlot::DEFAULT.index()] = is_capturing.then(|| self.heap.default_pool());
-        Ok(())
-    }
-
-    /// A pool comes into being when it is first named.
-    fn pool(&mut self, slot: PoolSlot) -> vmheap::Result<Pool> {
-        match &mut self.pools[slot.index()] {
-            _ if slot == PoolSlot::DEFAULT => Ok(self.heap.default_pool()),
-            Some(pool) => Ok(pool.clone()),
-            absent => Ok(absent.insert(self.heap.new_pool()?).clone()),
-        }
-    }
-
-    fn watched_in(&self, pool: PoolSlot) -> Vec<usize> {
-        (0..self.watches.len())
-            .filter(|&slot| self.watches[slot].is_some_and(|watch| watch.pool == pool))
-            .collect()
-    }
-
-    fn stamp(&mut self, slot: usize, mut watch: Watch) -> vmheap::Result<()> {
-        let Some((memory, stream)) = &mut self.blocks[slot] else { return Ok(()) };
-        if watch.stamps.stride == 0 {
-            watch.stamps.address = match memory {
-                Memory::Fixed(block) => block.address(),
-                Memory::Movable(movable) => movable.pin(&self.streams[stream.index()])?.address(),
-            };
-            watch.stamps.stride =
-                if watch.stamps.size < self.small_threshold { self.small_chunk } else { self.large_chunk };
-        }
-        watch.stamps.each().try_for_each(|(offset, bytes, length)| memory.write(offset, &bytes[..length]))?;
-        self.watches[slot] = Some(Watch { asleep: false, ..watch });
-        Ok(())
-    }
-
-    fn verify(&self, slot: usize) -> Result<(), Stop> {
-        let (Some((memory, _)), Some(watch)) = (&self.blocks[slot], self.watches[slot]) else {
-            return Ok(());
-        };
-        for (offset, wanted, length) in watch.stamps.each().filter(|_| !watch.asleep) {
-            let mut found = [0; 8];
-            memory.read(offset, &mut found[..length])?;
-            if found[..length] != wanted[..length] {
-                return Err(Stop::Corrupted { allocated_at: watch.line, offset });
-            }
-        }
-        Ok(())
-    }
-
-    fn retire_watch(&mut self, slot: usize) -> Result<(), Stop> {
-        self.verify(slot)?;
-        self.verified_blocks += u64::from(self.watches[slot].take().is_some());
-        Ok(())
-    }
-
-    /// Checks the blocks that are still live.
-    pub(super) fn verify_all(&mut self) -> Result<(), Stop> {
-        (0..self.watches.len()).try_for_each(|slot| self.retire_watch(slot))
+    /// Checks the blocks that are still live, and returns how many were checked in all.
+    pub(super) fn verify_rest(&mut self) -> Result<u64, Stop> {
+        self.verifier.finish(&self.blocks)
     }
 }
