@@ -40,3 +40,33 @@ fn a_changed_block_is_noticed_when_it_is_freed_at_the_end_and_around_sleep() {
         assert_eq!((line, allocated_at, offset), (noticed_at, 3, 0), "{rows}");
     }
 }
+
+fn min_capacity(rows: &str, change: fn(&mut Config)) -> Result<Option<u64>, ReplayError> {
+    let mut config = Config::default();
+    change(&mut config);
+    Replay::sim(config).min_capacity(&trace(rows))
+}
+
+#[test]
+fn the_smallest_device_holds_the_pre_allocation_in_whole_chunks_and_keeps_to_the_limits() {
+    let found = |rows, change| min_capacity(rows, change).unwrap();
+    assert_eq!(found("", |_| {}), Some(2 * MIB));
+    assert_eq!(found("", |it| (it.chunk_size, it.pre_alloc) = (Some(8 * MIB), 10 * MIB)), Some(16 * MIB));
+    assert_eq!(found("alloc,1,5000000\n", |it| it.memory_limit = Some(4 * MIB)), None);
+    assert_eq!(found("alloc,1,18446744073709551615\n", |_| {}), None);
+    assert_eq!(found("alloc,1,1000000000000000\n", |_| {}), None);
+}
+
+#[test]
+fn a_bad_setting_is_not_taken_for_a_trace_that_fits_no_device() {
+    let changes: [(fn(&mut Config), &str); 4] = [
+        (|it| it.slack_ratio = f64::NAN, "FLAGS_vmm_slack_ratio"),
+        (|it| it.prices.map = -1.0, "FLAGS_vmm_prices"),
+        (|it| it.chunk_size = Some(3 * MIB), "FLAGS_vmm_chunk_size_in_mb"),
+        (|it| it.chunk_size = Some(0), "FLAGS_vmm_chunk_size_in_mb"),
+    ];
+    for (change, flag) in changes {
+        let error = min_capacity("", change).unwrap_err().to_string();
+        assert!(error.contains(flag), "{error}");
+    }
+}

@@ -19,6 +19,7 @@ use crate::{Op, Trace};
 /// How many passes [`Replay::time`] takes the best of.
 const TIMED_PASSES: usize = 5;
 const CAPACITY_STEP: u64 = 2 << 20;
+const PRE_ALLOC_FLAG: &str = "FLAGS_vmm_pre_alloc_in_mb";
 
 /// A way to run traces. It reads no environment variable, so a test gives the same result anywhere.
 ///
@@ -162,16 +163,19 @@ impl Replay {
     ///
     /// A larger device can fail where a smaller one fits, so the search climbs from the trace's peak and
     /// does not bisect. Its step is 2 MiB, or a sixteenth of the way climbed if that is more.
+    /// A setting that no device could allow is an error, as it is for [`run`](Self::run).
     pub fn min_capacity(&self, trace: &Trace) -> Result<Option<u64>, ReplayError> {
-        let least =
-            trace.peak_requested_bytes().max(self.config.pre_alloc).max(self.config.chunk_size.unwrap_or(1));
+        let chunk = self.config.chunk_size.unwrap_or(0);
+        let least = trace.peak_requested_bytes().max(self.config.pre_alloc).max(chunk).max(1);
         let Some(start) = least.checked_next_multiple_of(CAPACITY_STEP) else { return Ok(None) };
         let mut capacity = start;
         while self.config.memory_limit.is_none_or(|limit| capacity <= limit) {
             match Self::sim(self.config.clone().with_capacity(capacity)).movable(self.movable).run(trace) {
                 Ok(outcome) if outcome.oom.is_none() => return Ok(Some(capacity)),
                 Err(ReplayError::Setup(vmheap::Error::Config(error))) if error.name == "capacity" => break,
-                Err(ReplayError::Setup(vmheap::Error::Config(_))) | Ok(_) => {}
+                // Only whole chunks are pre-allocated, so that may take a larger device.
+                Err(ReplayError::Setup(vmheap::Error::Config(error))) if error.name == PRE_ALLOC_FLAG => {}
+                Ok(_) => {}
                 Err(error) => return Err(error),
             }
             capacity += ((capacity - start) / 16 / CAPACITY_STEP).max(1) * CAPACITY_STEP;
