@@ -10,8 +10,8 @@ pub fn check(input: &[u8]) {
     for row in trace.rows() {
         match row.op {
             Op::Alloc { block, .. } => assert!(!std::mem::replace(&mut live[block.index()], true)),
-            Op::Free { block } => assert!(std::mem::take(&mut live[block.index()])),
-            Op::Use { block, stream } => {
+            Op::Free { block, .. } => assert!(std::mem::take(&mut live[block.index()])),
+            Op::Use { block, stream, .. } => {
                 assert!(live[block.index()] && stream.index() < trace.stream_slots())
             }
             Op::Done { fence, .. } => assert!(fence.index() < trace.fence_slots()),
@@ -19,7 +19,7 @@ pub fn check(input: &[u8]) {
         }
     }
     if let Some(recording) = trace.recording() {
-        for state in recording.state_at_last_oom.iter().chain([&recording.final_state]) {
+        for state in recording.detail.state_at_last_oom.iter().chain([&recording.detail.final_state]) {
             assert!(state.largest_free_bytes() <= state.free_bytes());
         }
         assert!(recording.ooms.iter().all(|oom| matches!(trace.rows()[oom.row].op, Op::Oom { .. })));

@@ -1,6 +1,6 @@
 //! The findings in words, for the summary and the report alike.
 
-use vmheap_trace::{Failure, Outcome, Recording, Trace};
+use vmheap_trace::{Failure, Outcome, TorchRecording, Trace};
 
 use crate::findings::{Findings, OnRecordedDevice, Retry};
 use crate::words::{device, millis, place, size, utilisation};
@@ -150,8 +150,8 @@ fn on_completion(trace: &Trace, outcome: &Outcome, baseline: &Outcome) -> String
     )
 }
 
-fn on_final_state(recording: &Recording) -> String {
-    let state = &recording.final_state;
+fn on_final_state(recording: &TorchRecording) -> String {
+    let state = &recording.detail.final_state;
     format!(
         "The snapshot has no history, only a final state: PyTorch held {} in {} segments, of which {} was \
          allocated, {} awaited a stream and {} was free, the largest piece being {}.",
@@ -169,7 +169,7 @@ pub(crate) fn recorded_peak(trace: &Trace) -> Option<u64> {
     trace.recording().map(|it| it.peak_reserved_bytes).filter(|&peak| peak >= trace.peak_requested_bytes())
 }
 
-fn caveat(trace: &Trace, recording: &Recording) -> Option<String> {
+fn caveat(trace: &Trace, recording: &TorchRecording) -> Option<String> {
     let cache = recording.warm_cache_bytes();
     let Some(peak) = recorded_peak(trace) else {
         return Some(
@@ -188,7 +188,7 @@ fn caveat(trace: &Trace, recording: &Recording) -> Option<String> {
              in use, left by earlier work that vmheap is not asked to repeat. Record from the job's start to \
              compare on equal terms.",
             size(cache),
-            size(recording.requested_at_start)
+            size(recording.requested_bytes_at_start)
         )
     })
 }

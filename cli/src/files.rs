@@ -91,7 +91,7 @@ impl Input {
 /// A warning, with the option that deals with it.
 pub(crate) fn advice(warning: &Warning) -> String {
     match warning {
-        Warning::OomOnAnotherDevice { device } => format!("{warning}: pass --device {device}"),
+        Warning::OomOnAnotherDevice { device, .. } => format!("{warning}: pass --device {device}"),
         _ => warning.to_string(),
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use vmheap::Work;
-use vmheap_trace::{Recording, Trace};
+use vmheap_trace::{TorchRecording, Trace};
 
 use crate::findings::{Findings, Retry};
 
@@ -37,8 +37,8 @@ pub(crate) fn of(trace: &Trace, findings: &Findings) -> Value {
     object
 }
 
-fn recording(recording: &Recording) -> Value {
-    let state = &recording.final_state;
+fn recording(recording: &TorchRecording) -> Value {
+    let state = &recording.detail.final_state;
     json!({
         "device": recording.device,
         "events": recording.events,

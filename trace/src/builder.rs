@@ -5,8 +5,8 @@ use std::collections::hash_map;
 use foldhash::HashMap;
 
 use crate::{
-    Batch, BlockSlot, Entry, FenceSlot, GraphSlot, Limits, Op, PoolSlot, ReadError, Row, StreamSlot, Trace,
-    Warning,
+    Allocation, Batch, BlockSlot, Entry, FenceSlot, GraphSlot, Limits, Op, PoolSlot, ReadError, Row,
+    StreamSlot, Trace, Warning,
 };
 
 /// Hands out the numbers `0..count`, vacated ones first.
@@ -43,7 +43,6 @@ type BatchKey = (u64, StreamSlot, PoolSlot, bool);
 
 /// A trace under construction. A row takes at most one new slot of each kind and there are fewer than
 /// `u32::MAX` rows, so no slot counter overflows.
-#[derive(Default)]
 pub(crate) struct Builder {
     trace: Trace,
     max_rows: usize,
@@ -64,9 +63,20 @@ pub(crate) struct Builder {
 impl Builder {
     pub(crate) fn new(limits: &Limits) -> Self {
         Self {
-            trace: Trace { stream_ids: vec![0], pool_slots: 1, ..Trace::default() },
+            trace: Trace::empty(),
             max_rows: limits.rows.min(u32::MAX as usize - 1),
-            ..Self::default()
+            blocks: HashMap::default(),
+            block_slots: Slots::default(),
+            pins: HashMap::default(),
+            fences: HashMap::default(),
+            fence_slots: Slots::default(),
+            streams: HashMap::default(),
+            pools: HashMap::default(),
+            graphs: HashMap::default(),
+            open_batch: None,
+            live_bytes: 0,
+            default_stream_used: false,
+            has_completions: false,
         }
     }
 
@@ -105,7 +115,7 @@ impl Builder {
     fn resolve(&mut self, line: u32, entry: Entry) -> Result<Op, ReadError> {
         let batch_before = self.open_batch.take();
         Ok(match entry {
-            Entry::Alloc { block, bytes, stream, pool, batch, movable } => {
+            Entry::Alloc(Allocation { block, bytes, stream, pool, batch, movable }) => {
                 let (stream, pool) = (self.stream(stream), self.pool(pool));
                 self.open_batch = batch.map(|id| (id, stream, pool, movable));
                 let batch = match self.open_batch {
@@ -242,8 +252,8 @@ impl Builder {
             return StreamSlot::DEFAULT;
         }
         *self.streams.entry(id).or_insert_with(|| {
-            self.trace.stream_ids.push(id);
-            StreamSlot(self.trace.stream_ids.len() as u32 - 1)
+            self.trace.stream_slots += 1;
+            StreamSlot(self.trace.stream_slots as u32 - 1)
         })
     }
 

@@ -1,70 +1,47 @@
 //! Tells formats apart by their first bytes, unpacks gzip, and holds input to the limits.
 
+use std::fs::File;
 use std::io::{self, BufReader, Chain, Cursor, Read};
+use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
-use crate::{ReadError, ReadErrorKind, Trace, csv, snapshot};
+use crate::{ReadError, ReadErrorKind, ReadOptions, Trace, csv, snapshot};
 
-const MIB: u64 = 1 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
+/// What gzip input may unpack to at any ratio: a small file can be all one row over again.
+const GZIP_GRACE_BYTES: u64 = 32 << 20;
 
-/// How to read a trace.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct ReadOptions {
-    /// Which of a snapshot's devices to read; unset, the one with the most events.
-    pub device: Option<usize>,
-    /// When to refuse input as too large.
-    pub limits: Limits,
-}
+impl Trace {
+    /// Reads a file. Its content decides its format, not its name.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
+        Self::open_with(path, &ReadOptions::default())
+    }
 
-/// Bounds on the time and memory that reading can take. The defaults are far above real files.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Limits {
-    /// Bytes of input, once unpacked: 4 GiB.
-    pub bytes: u64,
-    /// Rows of a trace, which take 32 bytes each: 50 million.
-    pub rows: usize,
-    /// How many times its size gzip input may unpack to, once past [`gzip_grace`](Self::gzip_grace): 400.
-    pub gzip_ratio: u64,
-    /// Bytes that gzip input may unpack to at any ratio: 32 MiB.
-    pub gzip_grace: u64,
-    /// Memory for a snapshot's unpickled values, about twice the file's size: 4 GiB.
-    pub snapshot_memory: u64,
-}
+    /// [`open`](Self::open), with options.
+    pub fn open_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self, ReadError> {
+        let file = File::open(path)
+            .map_err(|error| ReadError::new(ReadErrorKind::Io, format!("cannot open: {error}")))?;
+        Self::read_with(file, options)
+    }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            bytes: 4096 * MIB,
-            rows: 50_000_000,
-            gzip_ratio: 400,
-            gzip_grace: 32 * MIB,
-            snapshot_memory: 4096 * MIB,
-        }
+    /// Reads our CSV or a PyTorch memory snapshot, gzipped or not. The input needs no buffering.
+    pub fn read(input: impl Read) -> Result<Self, ReadError> {
+        Self::read_with(input, &ReadOptions::default())
+    }
+
+    /// [`read`](Self::read), with options.
+    pub fn read_with(mut input: impl Read, options: &ReadOptions) -> Result<Self, ReadError> {
+        read(&mut input, options)
     }
 }
 
-impl Limits {
-    /// As much as the formats can address, for input that is trusted.
-    pub fn none() -> Self {
-        Self {
-            bytes: u64::MAX,
-            rows: usize::MAX,
-            gzip_ratio: u64::MAX,
-            gzip_grace: u64::MAX,
-            snapshot_memory: u64::MAX,
-        }
-    }
-}
-
-pub(crate) fn read(input: &mut dyn Read, options: &ReadOptions) -> Result<Trace, ReadError> {
+fn read(input: &mut dyn Read, options: &ReadOptions) -> Result<Trace, ReadError> {
     let (head, input) = peek(input)?;
     let mut input = Counted { inner: input, bytes: 0, limit: options.limits.bytes };
     if head.starts_with(b"\x1f\x8b") {
-        let inner = Gunzip { decoder: MultiGzDecoder::new(input), bytes: 0, limits: &options.limits };
+        let inner =
+            Gunzip { decoder: MultiGzDecoder::new(input), bytes: 0, max_ratio: options.limits.gzip_ratio };
         read_unpacked(&mut Counted { inner, bytes: 0, limit: options.limits.bytes }, options)
     } else {
         read_unpacked(&mut input, options)
@@ -123,18 +100,18 @@ impl<R: Read> Read for Counted<R> {
     }
 }
 
-struct Gunzip<'a, R> {
+struct Gunzip<R> {
     decoder: MultiGzDecoder<Counted<R>>,
     bytes: u64,
-    limits: &'a Limits,
+    max_ratio: u64,
 }
 
-impl<R: Read> Read for Gunzip<'_, R> {
+impl<R: Read> Read for Gunzip<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.decoder.read(buffer).map_err(|error| io::Error::other(gzip_error(error)))?;
         self.bytes += count as u64;
-        let ratio = self.limits.gzip_ratio;
-        if self.bytes > self.limits.gzip_grace.max(self.decoder.get_ref().bytes.saturating_mul(ratio)) {
+        let ratio = self.max_ratio;
+        if self.bytes > GZIP_GRACE_BYTES.max(self.decoder.get_ref().bytes.saturating_mul(ratio)) {
             return Err(io::Error::other(ReadError::too_large(format!(
                 "the gzip data unpacks past the limit of {ratio} times its size; if it is genuine, unpack it first"
             ))));

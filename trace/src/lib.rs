@@ -1,39 +1,64 @@
 //! Allocation traces for vmheap: formats, recorder and replay.
 //!
-//! ```
-//! use vmheap_trace::Trace;
+//! A trace is a sequence of allocator calls. Replaying one needs no GPU and gives the same figures on any
+//! machine, so a job's trace makes a regression test:
 //!
-//! let csv = "op,id,bytes,stream,batch\nalloc,7,4096,0,\nfree,7,,,\nstep,,,,\n";
-//! let trace = Trace::read(csv.as_bytes())?;
-//! assert_eq!((trace.peak_requested_bytes(), trace.steps()), (4096, 1));
-//! # Ok::<(), vmheap_trace::ReadError>(())
 //! ```
+//! use vmheap::Config;
+//! use vmheap_trace::{Replay, Trace};
+//!
+//! // From a file: Trace::open("job.csv.gz")? or Trace::open("job.pickle")?
+//! let trace = Trace::read("op,id,bytes\nalloc,1,30000000\nfree,1\nalloc,2,50000000\n".as_bytes())?;
+//! let outcome = Replay::sim(Config::default().with_capacity(64 << 20)).run(&trace)?;
+//! assert!(outcome.oom.is_none() && outcome.peak_reserved_bytes <= 48 << 20);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | read CSV or a PyTorch memory snapshot | [`Trace`] |
+//! | run a trace, or find the smallest device for it | [`Replay`] |
+//! | record what a heap is asked to do | [`Recorder`] |
+//! | write a trace of another allocator's calls | [`RowWriter`] |
+//! | write a heap as a PyTorch memory snapshot | [`TorchSnapshot`] |
 
-mod builder;
-mod csv;
+#![forbid(unsafe_code)]
+
+// Each group uses only itself and those above it.
+
 mod entry;
 mod error;
-mod input;
-mod pickle;
-mod record;
-mod recording;
-mod replay;
+mod options;
 mod row;
-mod snapshot;
-mod torch_snapshot;
+mod torch_detail;
+mod torch_recording;
 mod trace;
 mod warning;
 
+mod builder;
+mod pickle;
+
+mod csv;
+mod snapshot;
+
+mod input;
+mod recorder;
+mod replay;
+
 pub use crate::csv::RowWriter;
-pub use crate::entry::Entry;
+pub use crate::entry::{Allocation, Entry};
 pub use crate::error::{ReadError, ReadErrorKind};
-pub use crate::input::{Limits, ReadOptions};
-pub use crate::record::{RecordError, Recorder};
-pub use crate::recording::{
-    Frame, MemoryState, RecordedBlock, RecordedOom, RecordedSegment, Recording, Stack,
-};
+pub use crate::options::{Limits, ReadOptions};
+pub use crate::recorder::{RecordError, Recorder};
 pub use crate::replay::{BatchOutcome, Failure, Outcome, Progress, Replay, ReplayError};
 pub use crate::row::{Batch, BlockSlot, FenceSlot, GraphSlot, Op, PoolSlot, Row, StreamSlot};
-pub use crate::torch_snapshot::{MemoryHistory, TorchSnapshot};
+pub use crate::snapshot::{MemoryHistory, TorchSnapshot};
+pub use crate::torch_recording::{RecordedOom, TorchRecording};
 pub use crate::trace::Trace;
 pub use crate::warning::Warning;
+
+/// For the `vmheap` command alone. This, like `TorchRecording::detail`, may change in any release.
+#[doc(hidden)]
+pub mod unstable {
+    pub use crate::torch_detail::{Detail, Frame, MemoryState, RecordedBlock, RecordedSegment, Stack};
+}

@@ -1,57 +1,57 @@
 //! A whole trace in memory.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::{fmt, path::Path};
+use std::fmt;
 
-use crate::recording::total;
-use crate::{
-    Batch, BlockSlot, Op, PoolSlot, ReadError, ReadErrorKind, ReadOptions, Recording, Row, StreamSlot,
-    Warning,
-};
+use crate::torch_detail::{Detail, total};
+use crate::{Batch, BlockSlot, Op, PoolSlot, Row, TorchRecording, Warning};
 
 /// A checked sequence of allocator calls. Replaying it needs no look-ups: each id is an index into a
 /// table of [`block_slots`](Self::block_slots) entries, and likewise for the other kinds.
-#[derive(Clone, Default)]
+///
+/// ```
+/// use vmheap_trace::{Op, Trace};
+///
+/// let trace = Trace::read("op,id,bytes\nalloc,70,4096\nalloc,71,100\nfree,70\n".as_bytes())?;
+/// let mut live = vec![0; trace.block_slots()];
+/// for row in trace.rows() {
+///     match row.op {
+///         Op::Alloc { block, bytes, .. } => live[block.index()] = bytes,
+///         Op::Free { block, .. } => live[block.index()] = 0,
+///         _ => {}
+///     }
+/// }
+/// assert_eq!((live, trace.peak_requested_bytes()), (vec![0, 100], 4196));
+/// # Ok::<(), vmheap_trace::ReadError>(())
+/// ```
+#[derive(Clone)]
 pub struct Trace {
     pub(crate) rows: Vec<Row>,
     pub(crate) block_slots: usize,
-    pub(crate) stream_ids: Vec<u64>,
+    pub(crate) stream_slots: usize,
     pub(crate) pool_slots: usize,
     pub(crate) graph_slots: usize,
     pub(crate) fence_slots: usize,
     pub(crate) peak_requested_bytes: u64,
     pub(crate) steps: usize,
     pub(crate) warnings: Vec<Warning>,
-    pub(crate) recording: Option<Box<Recording>>,
+    pub(crate) recording: Option<Box<TorchRecording>>,
 }
 
 impl Trace {
-    /// Reads a file. Its content decides its format, not its name.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, ReadError> {
-        Self::open_with(path, &ReadOptions::default())
-    }
-
-    /// [`open`](Self::open), with options.
-    pub fn open_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self, ReadError> {
-        let file = File::open(path)
-            .map_err(|error| ReadError::new(ReadErrorKind::Io, format!("cannot open: {error}")))?;
-        Self::read_with(file, options)
-    }
-
-    /// Reads our CSV or a PyTorch memory snapshot, gzipped or not. The input needs no buffering.
-    pub fn read(input: impl Read) -> Result<Self, ReadError> {
-        Self::read_with(input, &ReadOptions::default())
-    }
-
-    /// [`read`](Self::read), with options.
-    pub fn read_with(mut input: impl Read, options: &ReadOptions) -> Result<Self, ReadError> {
-        crate::input::read(&mut input, options)
-    }
-
-    /// Writes the rows as CSV, in the oldest format version that holds them. Slots become the ids.
-    pub fn write_csv(&self, mut out: impl Write) -> io::Result<()> {
-        crate::csv::write(self, &mut out)
+    /// No rows, and only the default stream and pool.
+    pub(crate) fn empty() -> Self {
+        Self {
+            rows: Vec::new(),
+            block_slots: 0,
+            stream_slots: 1,
+            pool_slots: 1,
+            graph_slots: 0,
+            fence_slots: 0,
+            peak_requested_bytes: 0,
+            steps: 0,
+            warnings: Vec::new(),
+            recording: None,
+        }
     }
 
     /// Every row, in order.
@@ -66,7 +66,7 @@ impl Trace {
 
     /// The number of streams, the default one always included.
     pub fn stream_slots(&self) -> usize {
-        self.stream_ids.len()
+        self.stream_slots
     }
 
     /// The number of pools, the default one always included.
@@ -84,17 +84,12 @@ impl Trace {
         self.fence_slots
     }
 
-    /// What the input called one of this trace's streams.
-    pub fn stream_id(&self, stream: StreamSlot) -> Option<u64> {
-        self.stream_ids.get(stream.index()).copied()
-    }
-
     /// The most unrounded bytes live at once, or `u64::MAX` if that is more.
     pub fn peak_requested_bytes(&self) -> u64 {
         self.peak_requested_bytes
     }
 
-    /// The number of `step` rows.
+    /// The number of `step` and `mark_step` rows.
     pub fn steps(&self) -> usize {
         self.steps
     }
@@ -107,7 +102,7 @@ impl Trace {
     /// This trace with its last `oom` row made a real request, which is freed at once. Replaying that
     /// says whether the job would have survived. `None` if there is no such row.
     ///
-    /// Of a [`Recording`], only the stacks and the device carry over.
+    /// Of its [`recording`](Self::recording), only the device carries over: PyTorch never ran these rows.
     pub fn with_failed_request(&self) -> Option<Self> {
         let (at, line, bytes, stream) =
             self.rows.iter().enumerate().rev().find_map(|(at, row)| match row.op {
@@ -120,16 +115,17 @@ impl Trace {
         let request = [alloc, Op::Free { block }].map(|op| Row { line, op });
         let recording = self.recording().map(|recording| {
             let stacks = recording
+                .detail
                 .stacks
                 .iter()
                 .map(|(row, stack)| (row + u32::from(*row as usize > at), stack.clone()));
-            Box::new(Recording { device: recording.device, stacks: stacks.collect(), ..Recording::default() })
+            let detail = Detail { stacks: stacks.collect(), ..Detail::default() };
+            Box::new(TorchRecording { device: recording.device, detail, ..TorchRecording::default() })
         });
         Some(Self {
             rows: [&self.rows[..at], &request, &self.rows[at + 1..]].concat(),
             block_slots: self.block_slots + 1,
             peak_requested_bytes: self.peak_requested_bytes.max(self.live_before(at).saturating_add(bytes)),
-            stream_ids: self.stream_ids.clone(),
             warnings: self.warnings.clone(),
             recording,
             ..*self
@@ -149,7 +145,7 @@ impl Trace {
     }
 
     /// How PyTorch fared, if this trace is from one of its snapshots.
-    pub fn recording(&self) -> Option<&Recording> {
+    pub fn recording(&self) -> Option<&TorchRecording> {
         self.recording.as_deref()
     }
 }

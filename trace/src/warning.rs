@@ -7,11 +7,13 @@ use std::fmt;
 #[non_exhaustive]
 pub enum Warning {
     /// Several streams are at work and nothing says when any of it completes.
+    #[non_exhaustive]
     NoCompletions {
         /// How many streams.
         streams: usize,
     },
     /// The file ends in the middle of a line, which was left out.
+    #[non_exhaustive]
     CutLastLine {
         /// That line.
         line: u32,
@@ -21,16 +23,19 @@ pub enum Warning {
     /// The snapshot records no request, so the trace only builds its final state.
     NoHistory,
     /// Some of a snapshot's events lack their counterpart, and the gap was filled as late as possible.
+    #[non_exhaustive]
     UnpairedEvents {
         /// How many.
         events: usize,
     },
     /// The snapshot has private pools, whose free memory replay does not hold back.
+    #[non_exhaustive]
     PrivatePools {
         /// Free in those pools at the end.
         free_bytes: u64,
     },
     /// A device other than the one read ran out of memory.
+    #[non_exhaustive]
     OomOnAnotherDevice {
         /// That device.
         device: usize,

@@ -41,7 +41,9 @@ fn a_changed_block_is_noticed_when_it_is_freed_at_the_end_and_around_sleep() {
     }
 }
 
-fn min_capacity(rows: &str, change: fn(&mut Config)) -> Result<Option<u64>, ReplayError> {
+type Change = fn(&mut Config);
+
+fn min_capacity(rows: &str, change: Change) -> Result<Option<u64>, ReplayError> {
     let mut config = Config::default();
     change(&mut config);
     Replay::sim(config).min_capacity(&trace(rows))
@@ -59,7 +61,7 @@ fn the_smallest_device_holds_the_pre_allocation_in_whole_chunks_and_keeps_to_the
 
 #[test]
 fn a_bad_setting_is_not_taken_for_a_trace_that_fits_no_device() {
-    let changes: [(fn(&mut Config), &str); 4] = [
+    let changes: [(Change, &str); 4] = [
         (|it| it.slack_ratio = f64::NAN, "FLAGS_vmm_slack_ratio"),
         (|it| it.prices.map = -1.0, "FLAGS_vmm_prices"),
         (|it| it.chunk_size = Some(3 * MIB), "FLAGS_vmm_chunk_size_in_mb"),

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 use vmheap::{ArenaSnapshot, EventKind, OutOfMemory, Span, SpanState};
-use vmheap_trace::{MemoryState, Op, Replay, ReplayError, Trace};
+use vmheap_trace::unstable::MemoryState;
+use vmheap_trace::{Op, Replay, ReplayError, Trace};
 
 use super::map::{self, Scale, Strip};
 use super::origin::{self, Holder};
@@ -52,7 +53,7 @@ fn recorded_section(state: &MemoryState, by_stranded: bool) -> Value {
 
 pub(super) fn of_pytorch(trace: &Trace, retry: &Retry) -> Option<Value> {
     let (recording, oom) = (trace.recording()?, retry.recorded?);
-    let state = recording.state_at_last_oom.as_ref()?;
+    let state = recording.detail.state_at_last_oom.as_ref()?;
     let (free, left) = (state.free_bytes(), oom.device_free_bytes);
     let mut paragraphs = vec![format!(
         "The job asked for {} in one piece. PyTorch held {} of the GPU's memory, and {} of that was free, in \
@@ -82,7 +83,7 @@ pub(super) fn of_pytorch(trace: &Trace, retry: &Retry) -> Option<Value> {
     let mut section = recorded_section(state, was_fragmentation != Some(false));
     section["title"] = json!(format!("PyTorch ran out of memory at {}", place(trace, retry.line)));
     section["paragraphs"] = json!(paragraphs);
-    section["request"] = json!(recording.stack(oom.row).map(origin::of));
+    section["request"] = json!(recording.detail.stack(oom.row).map(origin::of));
     section["bars"] =
         bars(state.allocated_bytes(), state.awaiting_bytes(), free, left.unwrap_or(0), oom.bytes);
     section["map_title"] = json!("PyTorch's memory at that moment");
@@ -91,7 +92,8 @@ pub(super) fn of_pytorch(trace: &Trace, retry: &Retry) -> Option<Value> {
 
 /// All that a snapshot with no history has to show.
 pub(super) fn final_state(trace: &Trace) -> Option<Value> {
-    let mut section = recorded_section(&trace.recording().filter(|it| !it.has_history)?.final_state, true);
+    let mut section =
+        recorded_section(&trace.recording().filter(|it| !it.has_history)?.detail.final_state, true);
     section["title"] = json!("When the snapshot was taken");
     section["map_title"] = json!("PyTorch's memory");
     Some(section)
@@ -119,7 +121,7 @@ pub(super) fn of_vmheap(trace: &Trace, replay: &Replay) -> Result<Option<Value>,
     let Some(failure) = outcome.oom else { return Ok(None) };
     let cause = &failure.cause;
 
-    let stack_of = |row: usize| trace.recording()?.stack(row);
+    let stack_of = |row: usize| trace.recording()?.detail.stack(row);
     let holders = arenas.iter().flat_map(stranded_by_span).filter_map(|(span, stranded)| {
         let SpanState::Live { block, .. } = span.state else { return None };
         let row = *row_of_block.get(&block)?;

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 use vmheap::{ArenaSnapshot, SpanState};
-use vmheap_trace::MemoryState;
+use vmheap_trace::unstable::MemoryState;
 
 use crate::words::size;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use vmheap_trace::{Frame, Stack};
+use vmheap_trace::unstable::{Frame, Stack};
 
 const MAX_GROUPS: usize = 12;
 const MAX_FRAMES: usize = 12;

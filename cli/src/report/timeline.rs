@@ -44,7 +44,7 @@ impl<'a> Timeline<'a> {
                     sizes[block.index()] = bytes;
                     live += u128::from(bytes);
                 }
-                Op::Free { block } => live -= u128::from(sizes[block.index()]),
+                Op::Free { block, .. } => live -= u128::from(sizes[block.index()]),
                 _ => {}
             }
             if live > peak {
@@ -76,8 +76,8 @@ impl<'a> Timeline<'a> {
 
     fn recorded(&self) -> Option<Series> {
         let recording = recorded_peak(self.trace).and(self.trace.recording())?;
-        let (mut series, mut bytes) = (Series::default(), recording.reserved_at_start);
-        let mut changes = recording.reserved.iter().peekable();
+        let (mut series, mut bytes) = (Series::default(), recording.reserved_bytes_at_start);
+        let mut changes = recording.detail.reserved.iter().peekable();
         for done in 0..=self.trace.rows().len() {
             // A change takes effect with the row that follows it.
             while let Some(change) = changes.next_if(|&&(row, _)| row < done) {

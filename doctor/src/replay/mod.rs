@@ -104,7 +104,7 @@ impl<A: Allocator> Player<'_, A> {
     /// Pools, graphs, pins and fences have no counterpart in the driver's allocators, so nobody gets them.
     fn play(&mut self, rows: &[Row], limit: Duration) -> Result<Ending> {
         let start = Instant::now();
-        for &Row { line, op } in rows {
+        for &Row { line, op, .. } in rows {
             if start.elapsed() >= limit {
                 return Ok(Ending::OutOfTime);
             }
@@ -115,12 +115,12 @@ impl<A: Allocator> Player<'_, A> {
                         return Ok(Ending::OutOfMemory { line });
                     }
                 }
-                Op::Free { block } => self.free(block.index())?,
-                Op::Use { block, stream } | Op::FinishOn { block, stream } => {
+                Op::Free { block, .. } => self.free(block.index())?,
+                Op::Use { block, stream, .. } | Op::FinishOn { block, stream, .. } => {
                     self.use_on(block.index(), stream.index())?
                 }
-                Op::Sync { stream: Some(stream) } => self.streams[stream.index()].synchronize()?,
-                Op::Sync { stream: None } | Op::Step => self.bench.device.synchronize()?,
+                Op::Sync { stream: Some(stream), .. } => self.streams[stream.index()].synchronize()?,
+                Op::Sync { stream: None, .. } | Op::Step => self.bench.device.synchronize()?,
                 Op::EmptyCache => self.allocator.trim()?,
                 _ => {}
             }

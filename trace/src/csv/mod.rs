@@ -9,7 +9,6 @@ mod write;
 
 pub(crate) use self::read::read;
 pub use self::write::RowWriter;
-pub(crate) use self::write::write;
 
 /// The newest format version that we read and write.
 const VERSION: u64 = 2;

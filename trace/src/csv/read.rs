@@ -8,7 +8,7 @@ use super::utf16::Narrowed;
 use super::{VERSION, number};
 use crate::builder::Builder;
 use crate::error::quoted;
-use crate::{Entry, ReadError, ReadErrorKind, ReadOptions, Trace, Warning};
+use crate::{Allocation, Entry, ReadError, ReadErrorKind, ReadOptions, Trace, Warning};
 
 /// Reads CSV whose first bytes are `head`.
 pub(crate) fn read(input: &mut dyn BufRead, head: &[u8], options: &ReadOptions) -> Result<Trace, ReadError> {
@@ -120,14 +120,14 @@ impl<'a> RowReader<'a> {
     fn entry(&mut self, name: &[u8]) -> Result<Option<Entry>, ReadError> {
         use Column::{Batch, Bytes, Graph, Id, Pool, Stream};
         Ok(Some(match name {
-            b"alloc" | b"alloc_movable" => Entry::Alloc {
+            b"alloc" | b"alloc_movable" => Entry::Alloc(Allocation {
                 block: self.required(Id)?,
                 bytes: self.required(Bytes)?,
                 stream: self.or_zero(Stream)?,
                 batch: self.optional(Batch)?,
                 pool: self.or_zero(Pool)?,
                 movable: name != b"alloc",
-            },
+            }),
             b"free" => Entry::Free { block: self.required(Id)? },
             b"use" => Entry::Use { block: self.required(Id)?, stream: self.or_zero(Stream)? },
             b"finish_on" => Entry::FinishOn { block: self.required(Id)?, stream: self.or_zero(Stream)? },

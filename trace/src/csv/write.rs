@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Write};
 
 use super::VERSION;
 use super::columns::Column;
-use crate::{Batch, Entry, Op, Trace};
+use crate::{Allocation, Batch, Entry, Op, StreamSlot, Trace};
 
 /// Writes a trace row by row, in the newest format version and under the caller's own ids.
 ///
@@ -48,7 +48,7 @@ impl<W: Write> RowWriter<W> {
     pub fn write(&mut self, entry: Entry) -> io::Result<()> {
         use Column::{Bytes, Graph, Id, Pool, Stream};
         match entry {
-            Entry::Alloc { block, bytes, stream, pool, batch, movable } => {
+            Entry::Alloc(Allocation { block, bytes, stream, pool, batch, movable }) => {
                 let op = if movable { "alloc_movable" } else { "alloc" };
                 let pool = (pool != 0).then_some(pool);
                 self.sparse_row(op, [Some(block), Some(bytes), Some(stream), batch, pool, None])
@@ -118,11 +118,14 @@ impl<W: Write> RowWriter<W> {
     }
 }
 
-pub(crate) fn write(trace: &Trace, out: &mut dyn Write) -> io::Result<()> {
-    let version = entries(trace).map(|entry| entry.version()).max().unwrap_or(1);
-    let mut writer = RowWriter::with_version(BufWriter::new(out), version)?;
-    entries(trace).try_for_each(|entry| writer.write(entry))?;
-    writer.flush()
+impl Trace {
+    /// Writes the rows as CSV, in the oldest format version that holds them. Slots become the ids.
+    pub fn write_csv(&self, out: impl Write) -> io::Result<()> {
+        let version = entries(self).map(|entry| entry.version()).max().unwrap_or(1);
+        let mut writer = RowWriter::with_version(BufWriter::new(out), version)?;
+        entries(self).try_for_each(|entry| writer.write(entry))?;
+        writer.flush()
+    }
 }
 
 /// The rows with their slots as ids. Unlike addresses, those are short enough to survive a spreadsheet.
@@ -132,38 +135,36 @@ fn entries(trace: &Trace) -> impl Iterator<Item = Entry> {
         Op::Alloc { block, bytes, stream, pool, batch, movable } => {
             batches += u64::from(batch == Batch::First);
             let batch = (batch != Batch::None).then_some(batches);
-            Entry::Alloc {
-                block: block.into(),
+            Entry::Alloc(Allocation {
+                block: block.id(),
                 bytes,
-                stream: stream.into(),
-                pool: pool.into(),
+                stream: stream.id(),
+                pool: pool.id(),
                 batch,
                 movable,
-            }
+            })
         }
-        Op::Free { block } => Entry::Free { block: block.into() },
-        Op::Use { block, stream } => Entry::Use { block: block.into(), stream: stream.into() },
-        Op::FinishOn { block, stream } => Entry::FinishOn { block: block.into(), stream: stream.into() },
-        Op::Pin { block, stream } => Entry::Pin { block: block.into(), stream: stream.into() },
-        Op::Unpin { block, stream } => Entry::Unpin { block: block.into(), stream: stream.into() },
-        Op::Sync { stream } => Entry::Sync { stream: stream.map(u64::from) },
-        Op::Fence { fence, stream } => Entry::Fence { fence: fence.into(), stream: stream.into() },
-        Op::Done { fence, .. } => Entry::Done { fence: fence.into() },
+        Op::Free { block } => Entry::Free { block: block.id() },
+        Op::Use { block, stream } => Entry::Use { block: block.id(), stream: stream.id() },
+        Op::FinishOn { block, stream } => Entry::FinishOn { block: block.id(), stream: stream.id() },
+        Op::Pin { block, stream } => Entry::Pin { block: block.id(), stream: stream.id() },
+        Op::Unpin { block, stream } => Entry::Unpin { block: block.id(), stream: stream.id() },
+        Op::Sync { stream } => Entry::Sync { stream: stream.map(StreamSlot::id) },
+        Op::Fence { fence, stream } => Entry::Fence { fence: fence.id(), stream: stream.id() },
+        Op::Done { fence, .. } => Entry::Done { fence: fence.id() },
         Op::Step => Entry::Step,
         Op::MarkStep => Entry::MarkStep,
         Op::EmptyCache => Entry::EmptyCache,
         Op::BeginCapture { graph, stream, pool } => {
-            Entry::BeginCapture { graph: graph.into(), stream: stream.into(), pool: pool.into() }
+            Entry::BeginCapture { graph: graph.id(), stream: stream.id(), pool: pool.id() }
         }
-        Op::JoinCapture { graph, stream } => {
-            Entry::JoinCapture { graph: graph.into(), stream: stream.into() }
-        }
-        Op::EndCapture { graph } => Entry::EndCapture { graph: graph.into() },
-        Op::Keep { block, graph } => Entry::Keep { block: block.into(), graph: graph.into() },
-        Op::DropGraph { graph } => Entry::DropGraph { graph: graph.into() },
-        Op::Sleep { pool } => Entry::Sleep { pool: pool.into() },
-        Op::Wake { pool } => Entry::Wake { pool: pool.into() },
-        Op::DropPool { pool } => Entry::DropPool { pool: pool.into() },
-        Op::Oom { bytes, stream } => Entry::Oom { bytes, stream: stream.into() },
+        Op::JoinCapture { graph, stream } => Entry::JoinCapture { graph: graph.id(), stream: stream.id() },
+        Op::EndCapture { graph } => Entry::EndCapture { graph: graph.id() },
+        Op::Keep { block, graph } => Entry::Keep { block: block.id(), graph: graph.id() },
+        Op::DropGraph { graph } => Entry::DropGraph { graph: graph.id() },
+        Op::Sleep { pool } => Entry::Sleep { pool: pool.id() },
+        Op::Wake { pool } => Entry::Wake { pool: pool.id() },
+        Op::DropPool { pool } => Entry::DropPool { pool: pool.id() },
+        Op::Oom { bytes, stream } => Entry::Oom { bytes, stream: stream.id() },
     })
 }

@@ -1,7 +1,8 @@
 //! The part of Python's pickle format that holds plain data.
 //!
 //! There is no code here that could import, look up or call anything: the opcodes that ask for it
-//! are refused before their arguments are read.
+//! are refused before their arguments are read. The reader is our own because a snapshot is mostly shared
+//! references, which must stay shared, and within a limit on memory.
 
 mod read;
 mod value;

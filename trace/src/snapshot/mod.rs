@@ -1,24 +1,7 @@
-//! PyTorch's memory snapshots: `schema` picks fields out of the pickle, `history` pairs its events into
-//! lifetimes, and `rows` turns those into a trace.
+//! PyTorch's memory snapshots: read as traces, and written from live heaps.
 
-mod history;
-mod rows;
-mod schema;
-mod stacks;
-mod state;
+mod read;
+mod write;
 
-use std::io::{self, BufReader, Read};
-
-use self::history::History;
-use crate::{ReadError, ReadOptions, Trace, pickle};
-
-pub(crate) fn read(input: &mut BufReader<impl Read>, options: &ReadOptions) -> Result<Trace, ReadError> {
-    let (pickle, root) = pickle::read(input, &options.limits)?;
-    // Gzip keeps its checksum at the very end.
-    io::copy(input, &mut io::sink()).map_err(ReadError::from_io)?;
-    let device = schema::device(&pickle, root, options)?;
-    // The pickle is by far the largest thing in memory.
-    drop(pickle);
-    let history = History::pair(&device);
-    rows::trace(device, &history, &options.limits)
-}
+pub(crate) use self::read::read;
+pub use self::write::{MemoryHistory, TorchSnapshot};

@@ -105,7 +105,7 @@ fn huge_sizes_saturate_the_peak() {
 #[test]
 fn several_streams_need_completions() {
     let two = "alloc,1,8,1\nalloc,2,8,2\n";
-    assert_eq!(read_v1(two).unwrap().warnings(), [Warning::NoCompletions { streams: 2 }]);
+    assert!(matches!(read_v1(two).unwrap().warnings(), [Warning::NoCompletions { streams: 2, .. }]));
     assert_eq!(read_v1("alloc,1,8,5\n").unwrap().warnings(), []);
     assert_eq!(read_v1("").unwrap().warnings(), [Warning::NoRows]);
     for completion in ["step\n", "sync,,,1\n", "fence,1,,1\ndone,1\n"] {

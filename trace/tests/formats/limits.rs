@@ -16,8 +16,7 @@ impl Read for Endless {
 fn small_limits() -> ReadOptions {
     let mut options = ReadOptions::default();
     let limits = &mut options.limits;
-    (limits.bytes, limits.rows, limits.gzip_grace, limits.snapshot_memory) =
-        (2 << 20, 1000, 1 << 16, 1 << 20);
+    (limits.bytes, limits.rows, limits.snapshot_memory) = (2 << 20, 1000, 1 << 20);
     options
 }
 
@@ -42,8 +41,9 @@ fn endless_input_meets_a_limit() {
 
 #[test]
 fn a_gzip_bomb_is_refused_unless_limits_are_off() {
-    let bomb = gzip(format!("op,id,bytes\n#{}\n", " ".repeat(500_000)).as_bytes());
-    let mut options = small_limits();
+    let member = gzip(format!("op,id,bytes\n#{}\n", " ".repeat(500_000)).as_bytes());
+    let (bomb, mut options) = (member.repeat(68), ReadOptions::default());
+    assert_eq!(Trace::read(member.as_slice()).unwrap().rows(), []);
     let error = Trace::read_with(bomb.as_slice(), &options).unwrap_err();
     assert!(error.to_string().contains("400 times its size"), "{error}");
     options.limits = Limits::none();

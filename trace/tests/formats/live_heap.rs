@@ -31,7 +31,7 @@ fn a_heaps_history_reads_back_with_its_own_figures() {
     let (recording, stats) = (trace.recording().unwrap(), heap.stats());
     assert_eq!((trace.peak_requested_bytes(), trace.warnings()), (stats.requested.peak, &[][..]));
     assert_eq!(recording.peak_reserved_bytes, stats.reserved.peak);
-    assert_eq!(recording.final_state.reserved_bytes(), stats.reserved.current);
+    assert_eq!(recording.detail.final_state.reserved_bytes(), stats.reserved.current);
     assert_eq!(recording.ooms[0].usable_device_bytes(), Some(256 * MIB));
 }
 
@@ -46,7 +46,7 @@ fn a_moved_block_is_freed_and_allocated_anew() {
 
     let trace = read_back(TorchSnapshot::default().with_history(&history).unwrap());
     assert_eq!((trace.peak_requested_bytes(), trace.warnings()), (60 * MIB, &[][..]));
-    assert_eq!(trace.recording().unwrap().final_state.allocated_bytes(), 30 * MIB);
+    assert_eq!(trace.recording().unwrap().detail.final_state.allocated_bytes(), 30 * MIB);
 }
 
 #[test]

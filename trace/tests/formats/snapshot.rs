@@ -32,15 +32,15 @@ fn an_out_of_memory_comes_with_pytorchs_state_and_source_lines() {
     let recording = trace.recording().unwrap();
     assert_eq!((trace.peak_requested_bytes(), recording.peak_reserved_bytes), (960 * MIB, 960 * MIB));
     assert_eq!((recording.warm_cache_bytes(), trace.warnings()), (0, &[][..]));
-    assert_eq!(recording.reserved[..2], [(0, 120 * MIB), (1, 240 * MIB)]);
+    assert_eq!(recording.detail.reserved[..2], [(0, 120 * MIB), (1, 240 * MIB)]);
 
     let [oom] = recording.ooms[..] else { panic!() };
     assert!(matches!(trace.rows()[oom.row].op, Op::Oom { bytes, .. } if bytes == 400 * MIB));
     assert_eq!((oom.requested_bytes, oom.usable_device_bytes()), (32 * MIB, Some(1024 * MIB)));
-    let lines: Vec<_> = recording.stack(oom.row).unwrap().iter().map(|frame| frame.line).collect();
+    let lines: Vec<_> = recording.detail.stack(oom.row).unwrap().iter().map(|frame| frame.line).collect();
     assert_eq!(lines, [2900, 95, 12]);
 
-    let state = recording.state_at_last_oom.as_ref().unwrap();
+    let state = recording.detail.state_at_last_oom.as_ref().unwrap();
     assert_eq!(
         (state.segments.len(), state.free_bytes(), state.largest_free_bytes()),
         (8, 928 * MIB, 60 * MIB)
@@ -65,7 +65,7 @@ fn what_was_live_before_the_history_counts() {
     assert_eq!(written(&trace).join(" "), expected);
     assert_eq!(trace.rows().iter().map(|row| row.line).collect::<Vec<_>>(), [0, 0, 1, 2, 5, 6]);
     let recording = trace.recording().unwrap();
-    assert_eq!(recording.reserved, [(0, 5120), (6, 4096)]);
+    assert_eq!(recording.detail.reserved, [(0, 5120), (6, 4096)]);
     assert_eq!((recording.warm_cache_bytes(), trace.warnings()), (5120 - 2511, &[][..]));
 }
 
@@ -81,7 +81,7 @@ fn the_state_at_an_out_of_memory_undoes_later_events() {
     ];
     let trace = read(&end, &events);
     let recording = trace.recording().unwrap();
-    let state = recording.state_at_last_oom.as_ref().unwrap();
+    let state = recording.detail.state_at_last_oom.as_ref().unwrap();
     assert_eq!((state.segments.len(), state.reserved_bytes(), state.largest_free_bytes()), (1, 4096, 2560));
     assert_eq!((recording.ooms[0].reserved_bytes, recording.ooms[0].device_free_bytes), (4096, None));
     assert_eq!(trace.peak_requested_bytes(), 100);
@@ -98,8 +98,8 @@ fn with_no_history_the_trace_is_the_final_state() {
     ]});
     let trace = Trace::read(pickled(&json!([pooled, old])).as_slice()).unwrap();
     assert_eq!(written(&trace).join(" "), "alloc,0,511,0 use,0,,1 free,0 alloc,0,4,0 alloc,1,1023,0");
-    assert_eq!(trace.warnings(), [Warning::NoHistory, Warning::PrivatePools { free_bytes: 4608 }]);
-    let state = &trace.recording().unwrap().final_state;
+    assert!(matches!(trace.warnings(), [Warning::NoHistory, Warning::PrivatePools { free_bytes: 4608, .. }]));
+    let state = &trace.recording().unwrap().detail.final_state;
     let account =
         [state.reserved_bytes(), state.allocated_bytes(), state.awaiting_bytes(), state.free_bytes()];
     assert_eq!((account, state.largest_free_bytes()), ([6656, 1536, 512, 4608], 4096));
@@ -117,7 +117,7 @@ fn the_busiest_device_is_read_unless_another_is_asked_for() {
     };
     let busiest = read_device(None).unwrap();
     assert_eq!((busiest.recording().unwrap().device, busiest.peak_requested_bytes()), (2, 30));
-    assert_eq!(busiest.warnings(), [Warning::OomOnAnotherDevice { device: 1 }]);
+    assert!(matches!(busiest.warnings(), [Warning::OomOnAnotherDevice { device: 1, .. }]));
     assert_eq!(written(&read_device(Some(1)).unwrap()), ["oom,,5,0"]);
     assert!(read_device(Some(0)).unwrap_err().to_string().ends_with("devices in use: 1, 2"));
 }
@@ -131,7 +131,7 @@ fn either_kind_of_free_may_have_been_skipped() {
     }
     let trace = read(&[], &[event("alloc", 0, 8), event("alloc", 0, 9)]);
     assert_eq!(written(&trace).join(" "), "alloc,0,8,0 free,0 alloc,0,9,0");
-    assert_eq!(trace.warnings(), [Warning::UnpairedEvents { events: 1 }]);
+    assert!(matches!(trace.warnings(), [Warning::UnpairedEvents { events: 1, .. }]));
 }
 
 #[test]
@@ -147,7 +147,10 @@ fn only_the_users_own_empty_cache_is_replayed() {
 #[test]
 fn two_streams_get_a_warning() {
     let side = json!({"action": "alloc", "addr": 512, "size": 1, "stream": 1u64 << 46});
-    assert_eq!(read(&[], &[event("alloc", 0, 8), side]).warnings(), [Warning::NoCompletions { streams: 2 }]);
+    assert!(matches!(
+        read(&[], &[event("alloc", 0, 8), side]).warnings(),
+        [Warning::NoCompletions { streams: 2, .. }]
+    ));
 }
 
 #[test]
@@ -166,10 +169,10 @@ fn reusable_at(trace: &Trace) -> HashMap<u64, u32> {
     for row in trace.rows() {
         match row.op {
             Op::Alloc { block, bytes, .. } => drop(sizes.insert(block, bytes)),
-            Op::Use { block, stream } => queues[stream.index()].push(sizes.remove(&block).unwrap()),
-            Op::Free { block } => reusable.extend(sizes.remove(&block).map(|size| (size, row.line))),
-            Op::Fence { fence, stream } => drop(fences.insert(fence, queues[stream.index()].len())),
-            Op::Done { fence, stream } => {
+            Op::Use { block, stream, .. } => queues[stream.index()].push(sizes.remove(&block).unwrap()),
+            Op::Free { block, .. } => reusable.extend(sizes.remove(&block).map(|size| (size, row.line))),
+            Op::Fence { fence, stream, .. } => drop(fences.insert(fence, queues[stream.index()].len())),
+            Op::Done { fence, stream, .. } => {
                 let (from, to) = (finished[stream.index()], fences[&fence]);
                 reusable.extend(queues[stream.index()][..to].iter().skip(from).map(|&size| (size, row.line)));
                 finished[stream.index()] = from.max(to);

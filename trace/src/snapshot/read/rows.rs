@@ -13,8 +13,8 @@ use super::schema::{Action, Device, Event};
 use super::stacks::StackId;
 use super::state;
 use crate::builder::Builder;
-use crate::recording::total;
-use crate::{Entry, Limits, ReadError, RecordedOom, Recording, Trace, Warning};
+use crate::torch_detail::total;
+use crate::{Entry, Limits, ReadError, RecordedOom, TorchRecording, Trace, Warning};
 
 /// Past this many, a block joins a stream that completes later, and is held longer than PyTorch held it.
 const MAX_STAND_INS: usize = 64;
@@ -25,11 +25,12 @@ pub(super) fn trace(mut device: Device, history: &History, limits: &Limits) -> R
     writer.play()?;
     let Writer { builder, mut recording, .. } = writer;
     let last_oom = device.events.iter().rposition(|event| matches!(event.action, Action::Oom { .. }));
-    recording.state_at_last_oom = last_oom.map(|index| state::at(index as Moment + 1, &device, history));
-    recording.final_state = state::at_end(&device);
+    recording.detail.state_at_last_oom =
+        last_oom.map(|index| state::at(index as Moment + 1, &device, history));
+    recording.detail.final_state = state::at_end(&device);
 
     let streams = history.lifetimes.iter().map(|life| life.stream).collect::<HashSet<_>>().len();
-    let segments = device.segments.iter().zip(&recording.final_state.segments);
+    let segments = device.segments.iter().zip(&recording.detail.final_state.segments);
     let free_bytes = total(segments.filter(|(raw, _)| raw.in_private_pool).map(|(_, s)| s.free_bytes()));
     warnings.extend((!recording.has_history).then_some(Warning::NoHistory));
     warnings.extend((recording.has_history && streams > 1).then_some(Warning::NoCompletions { streams }));
@@ -50,7 +51,7 @@ struct Writer<'a> {
     device: &'a Device,
     lifetimes: &'a [Lifetime],
     builder: Builder,
-    recording: Recording,
+    recording: TorchRecording,
     now: Moment,
     /// With the index of the lifetime, which is also the id of its block and of its fence.
     agenda: BinaryHeap<Reverse<(Moment, Due, usize)>>,
@@ -66,11 +67,11 @@ impl<'a> Writer<'a> {
     fn new(device: &'a Device, history: &'a History, limits: &Limits) -> Self {
         let at_end: i128 = device.segments.iter().map(|segment| i128::from(segment.bytes)).sum();
         let is_request = |event: &Event| matches!(event.action, Action::Alloc | Action::Oom { .. });
-        let recording = Recording {
+        let recording = TorchRecording {
             device: device.index,
             events: device.events.len(),
             has_history: device.events.iter().any(is_request),
-            ..Recording::default()
+            ..TorchRecording::default()
         };
         Self {
             device,
@@ -90,7 +91,7 @@ impl<'a> Writer<'a> {
         let events = &self.device.events;
         let mut unborn = self.lifetimes.iter().enumerate().peekable();
         self.note_reserved();
-        self.recording.reserved_at_start = self.recording.peak_reserved_bytes;
+        self.recording.reserved_bytes_at_start = self.recording.peak_reserved_bytes;
         for now in BEFORE..=events.len() as Moment + 1 {
             self.now = now;
             self.settle()?;
@@ -99,7 +100,7 @@ impl<'a> Writer<'a> {
                 self.settle()?;
             }
             match (now as usize).checked_sub(1) {
-                None => self.recording.requested_at_start = saturate(self.requested),
+                None => self.recording.requested_bytes_at_start = saturate(self.requested),
                 Some(index) if index < events.len() => self.observe(index)?,
                 Some(_) => {}
             }
@@ -199,13 +200,13 @@ impl<'a> Writer<'a> {
     fn note_reserved(&mut self) {
         let (row, bytes) = (self.builder.row_count(), saturate(self.reserved.max(0) as u128));
         self.recording.peak_reserved_bytes = self.recording.peak_reserved_bytes.max(bytes);
-        self.recording.reserved.pop_if(|last| last.0 == row);
-        self.recording.reserved.push((row, bytes));
+        self.recording.detail.reserved.pop_if(|last| last.0 == row);
+        self.recording.detail.reserved.push((row, bytes));
     }
 
     fn push_request(&mut self, entry: Entry, stack: Option<StackId>) -> Result<(), ReadError> {
         let row = self.builder.row_count() as u32;
-        self.recording.stacks.extend(self.device.stack(stack).map(|stack| (row, stack)));
+        self.recording.detail.stacks.extend(self.device.stack(stack).map(|stack| (row, stack)));
         self.push(entry)
     }
 

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use foldhash::{HashMap, HashSet};
 use vmheap::{ArenaSnapshot, Event, EventKind, Snapshot, SpanState};
 
-use crate::Entry;
+use crate::{Allocation, Entry};
 
 /// A block that the file has allocated and not freed.
 #[derive(Default)]
@@ -85,7 +85,8 @@ impl Scribe {
             if let SpanState::Live { block, requested: bytes, movable, .. } = span.state {
                 let stream = self.stream(span.stream);
                 self.blocks.insert(block, Block::default());
-                self.rows.push(Entry::Alloc { block, bytes, stream, pool: arena.pool, batch: None, movable });
+                let allocation = Allocation { block, bytes, stream, pool: arena.pool, batch: None, movable };
+                self.rows.push(Entry::Alloc(allocation));
             }
         }
     }
@@ -109,7 +110,7 @@ impl Scribe {
                 if self.blocks.insert(block, Block::default()).is_some() {
                     self.rows.push(Entry::Free { block });
                 }
-                Some(Entry::Alloc { block, bytes, stream, pool, batch, movable })
+                Some(Entry::Alloc(Allocation { block, bytes, stream, pool, batch, movable }))
             }
             EventKind::Free { block, .. } => {
                 self.blocks.get_mut(&block)?.dropped = true;

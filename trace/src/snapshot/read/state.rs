@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::history::{History, Moment};
 use super::schema::{Action, Device};
-use crate::{MemoryState, RecordedBlock, RecordedSegment};
+use crate::torch_detail::{MemoryState, RecordedBlock, RecordedSegment};
 
 /// PyTorch rounds requests up to this. A block may be larger still; events do not say.
 const ROUNDING: u64 = 512;

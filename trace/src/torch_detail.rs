@@ -1,28 +1,13 @@
-//! What a PyTorch snapshot says beyond its rows: how PyTorch's own allocator fared.
+//! PyTorch's segments, blocks and source lines, which the `vmheap` command draws its report from.
 
 use std::sync::Arc;
 
-/// How PyTorch's allocator fared on the device whose history a trace holds.
+/// What a snapshot says beyond its figures.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Recording {
-    /// The device that was read.
-    pub device: usize,
-    /// The number of events in its history.
-    pub events: usize,
-    /// False if no request was recorded. The trace then only builds what was live at the end.
-    pub has_history: bool,
-    /// Bytes that PyTorch held before the first event.
-    pub reserved_at_start: u64,
-    /// Unrounded bytes live before the first event.
-    pub requested_at_start: u64,
-    /// The most that PyTorch held.
-    pub peak_reserved_bytes: u64,
+pub struct Detail {
     /// What PyTorch held from each index into the rows onwards. The first index is 0.
     pub reserved: Vec<(usize, u64)>,
-    /// Each request that failed, in order.
-    pub ooms: Vec<RecordedOom>,
-    /// PyTorch's memory at the last of those, worked out from the events.
+    /// PyTorch's memory at the last request that failed, worked out from the events.
     pub state_at_last_oom: Option<MemoryState>,
     /// PyTorch's memory when the snapshot was taken.
     pub final_state: MemoryState,
@@ -30,13 +15,7 @@ pub struct Recording {
     pub(crate) stacks: Vec<(u32, Stack)>,
 }
 
-impl Recording {
-    /// Bytes that PyTorch had cached, beyond what was live, before the first event. Work that the
-    /// history does not show left them there, and replay is not asked to do that work.
-    pub fn warm_cache_bytes(&self) -> u64 {
-        self.reserved_at_start.saturating_sub(self.requested_at_start)
-    }
-
+impl Detail {
     /// Where the `Alloc` or `Oom` at this index into the rows was requested, if the snapshot says.
     pub fn stack(&self, row: usize) -> Option<&Stack> {
         let found = self.stacks.binary_search_by_key(&row, |&(row, _)| row as usize).ok()?;
@@ -44,34 +23,8 @@ impl Recording {
     }
 }
 
-/// A request that PyTorch refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RecordedOom {
-    /// The index of its `Oom` row.
-    pub row: usize,
-    /// The request, as PyTorch rounded it.
-    pub bytes: u64,
-    /// What the driver had left, if the snapshot says.
-    pub device_free_bytes: Option<u64>,
-    /// What PyTorch held.
-    pub reserved_bytes: u64,
-    /// Unrounded bytes live.
-    pub requested_bytes: u64,
-    /// Unrounded bytes freed but still awaiting another stream.
-    pub awaiting_bytes: u64,
-}
-
-impl RecordedOom {
-    /// What the allocator could have had in all: the device, less other programs and the CUDA context.
-    pub fn usable_device_bytes(&self) -> Option<u64> {
-        Some(self.device_free_bytes?.saturating_add(self.reserved_bytes))
-    }
-}
-
 /// PyTorch's memory on one device at one moment.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct MemoryState {
     /// Its segments, by address.
     pub segments: Vec<RecordedSegment>,
@@ -110,7 +63,6 @@ impl MemoryState {
 
 /// One piece of memory that PyTorch got from the driver. It can go back only when wholly free.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct RecordedSegment {
     /// Its first address.
     pub address: u64,
@@ -137,7 +89,6 @@ impl RecordedSegment {
 
 /// A block in use.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct RecordedBlock {
     /// Its first address.
     pub address: u64,
@@ -155,7 +106,6 @@ pub type Stack = Arc<[Arc<Frame>]>;
 
 /// One source line. The text is the snapshot's, so escape it before showing it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub struct Frame {
     /// The file's path.
     pub file: Arc<str>,

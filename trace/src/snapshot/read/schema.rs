@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use foldhash::HashSet;
 
+use super::fields::fields;
 use super::stacks::{StackId, Stacks};
 use crate::pickle::{Pickle, Value};
-use crate::{ReadError, ReadErrorKind, ReadOptions, Stack, Warning};
-
-/// PyTorch's records have about a dozen. Many events can share one record, so each must be cheap.
-const MAX_KEYS: usize = 128;
+use crate::torch_detail::Stack;
+use crate::{ReadError, ReadErrorKind, ReadOptions, Warning};
 
 /// All that we use of a snapshot.
 pub(super) struct Device {
@@ -120,26 +119,6 @@ fn choose(sizes: &DeviceSizes, wanted: Option<usize>) -> Result<usize, ReadError
     let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
     let message = format!("the snapshot has nothing on device {wanted}; devices in use: {known}");
     Err(ReadError::new(ReadErrorKind::Unsupported, message))
-}
-
-/// The values of these keys in a dictionary.
-pub(super) fn fields<const N: usize>(
-    pickle: &Pickle,
-    record: Value,
-    keys: [&str; N],
-) -> Result<[Option<Value>; N], ReadError> {
-    let pairs = pickle.dict(record).ok_or_else(|| ReadError::malformed("it is not a dictionary"))?;
-    if pairs.len() > MAX_KEYS {
-        return Err(ReadError::too_large(format!("it is past the limit of {MAX_KEYS} keys")));
-    }
-    let mut values = [None; N];
-    for &[key, value] in pairs {
-        let key = pickle.text(key);
-        if let Some(wanted) = keys.iter().position(|wanted| Some(wanted.as_bytes()) == key) {
-            values[wanted] = Some(value);
-        }
-    }
-    Ok(values)
 }
 
 struct Reader<'a> {

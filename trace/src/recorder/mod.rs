@@ -1,15 +1,17 @@
 //! Writes what a heap does as a trace.
 
+mod error;
 mod file;
 mod scribe;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fmt, io, mem, process};
+use std::{fmt, mem, process};
 
 use parking_lot::Mutex;
 use vmheap::{Event, Heap, Snapshot, Subscription};
 
+pub use self::error::RecordError;
 use self::file::TraceFile;
 use self::scribe::Scribe;
 
@@ -36,23 +38,6 @@ pub struct Recorder {
     state: Arc<Mutex<State>>,
     process: u32,
     _listening: Subscription,
-}
-
-/// Why a recording could not start, or is incomplete.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum RecordError {
-    /// The folder or the file could not be made or written. The rows before that can still be read.
-    #[error("cannot record to {}: {error}", path.display())]
-    Write {
-        /// The folder or the file.
-        path: PathBuf,
-        /// What the operating system said.
-        error: io::Error,
-    },
-    /// The heap cannot be listened to.
-    #[error("cannot record: {0}")]
-    Heap(#[from] vmheap::Error),
 }
 
 enum State {

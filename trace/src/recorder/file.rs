@@ -7,7 +7,7 @@ use std::process;
 
 use vmheap::Heap;
 
-use super::RecordError;
+use super::error::RecordError;
 use crate::{Entry, RowWriter};
 
 /// It has no buffer: nothing is lost with a killed process, or written again by a forked one.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::schema::fields;
+use super::fields::fields;
 use crate::pickle::{Pickle, Value};
-use crate::{Frame, Stack};
+use crate::torch_detail::{Frame, Stack};
 
 /// The innermost frames that are kept.
 const MAX_FRAMES: usize = 32;
