@@ -8,8 +8,9 @@ use clap::{Args, ValueHint};
 use flate2::{Compression, write::GzEncoder};
 use vmheap_trace::Trace;
 
-use crate::Failure;
-use crate::files::{self, Input};
+use crate::error::Error;
+use crate::input::Input;
+use crate::output;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -20,10 +21,10 @@ pub(crate) struct Arguments {
     output: PathBuf,
 }
 
-pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Error> {
     arguments.input.check_output(&arguments.output)?;
     let trace = arguments.input.read()?;
-    files::write(&arguments.output, |out| {
+    output::write(&arguments.output, |out| {
         if arguments.output.extension().is_some_and(|extension| extension == "gz") {
             let mut packed = GzEncoder::new(out, Compression::default());
             write(&trace, &mut packed)?;

@@ -9,7 +9,8 @@ use vmheap::Config;
 use vmheap_doctor::{Options, Report, examine};
 use vmheap_trace::Trace;
 
-use crate::Failure;
+use crate::error::Error;
+use crate::output;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -33,17 +34,17 @@ fn save(report: &Report, path: &Path) -> io::Result<()> {
         .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
 }
 
-fn open_trace(path: &Path, report: &Path) -> Result<Trace, Failure> {
+fn open_trace(path: &Path, report: &Path) -> Result<Trace, Error> {
     let trace =
-        Trace::open(path).map_err(|error| Failure::Trace { path: path.display().to_string(), error })?;
-    if report.canonicalize().is_ok_and(|report| path.canonicalize().is_ok_and(|path| path == report)) {
+        Trace::open(path).map_err(|error| Error::Trace { path: path.display().to_string(), error })?;
+    if output::is_same_file(report, path) {
         return Err(io::Error::other("the report would overwrite the trace").into());
     }
     trace.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(trace)
 }
 
-pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Error> {
     let mut options = Options::default();
     options.config = Config::from_env()?;
     options.device = arguments.device;

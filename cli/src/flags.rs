@@ -7,7 +7,8 @@ use serde_json::{Map, json};
 use vmheap::{Config, Heap, Value};
 use vmheap_trace::ReplayError;
 
-use crate::{Failure, files, json, words};
+use crate::error::Error;
+use crate::{json, output, words};
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -19,7 +20,7 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Error> {
     let mut given = Config::from_env()?;
     given.capacity = arguments.capacity;
     let heap = Heap::sim(given.clone()).map_err(ReplayError::Setup)?;
@@ -39,7 +40,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
             json!({ "value": json::setting(setting.value), "source": source }),
         );
     }
-    files::print(&match arguments.json {
+    output::print(&match arguments.json {
         true => format!("{:#}", json!(object)),
         false => words::columns(&rows, |_| true).join("\n"),
     })?;

@@ -1,12 +1,17 @@
 //! The `vmheap` command.
 
+#![forbid(unsafe_code)]
+
 mod answer;
+mod backend;
 mod convert;
 mod doctor;
-mod files;
+mod error;
 mod findings;
 mod flags;
+mod input;
 mod json;
+mod output;
 mod replay;
 mod report;
 mod summary;
@@ -16,7 +21,8 @@ mod words;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use vmheap_trace::ReplayError;
+
+use crate::error::Error;
 
 /// A GPU memory allocator that defragments. FLAGS_* variables tune it.
 #[derive(Parser)]
@@ -54,26 +60,10 @@ enum Command {
     },
 }
 
-/// Why a command gave no result.
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("{path}: {error}")]
-    Trace { path: String, error: vmheap_trace::ReadError },
-    /// A file or an argument is at fault.
-    #[error("{0}")]
-    Usage(String),
-    #[error(transparent)]
-    Flag(#[from] vmheap::ConfigError),
-    #[error(transparent)]
-    Replay(#[from] ReplayError),
-    #[error("cannot write the result: {0}")]
-    Output(#[from] std::io::Error),
-}
-
-fn completions(shell: clap_complete::Shell) -> Result<ExitCode, Failure> {
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode, Error> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "vmheap", &mut script);
-    files::print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
+    output::print(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
@@ -93,8 +83,8 @@ fn main() -> ExitCode {
         Command::Flags(arguments) => flags::run(&arguments),
         Command::Completions { shell } => completions(shell),
     };
-    result.unwrap_or_else(|failure| {
-        eprintln!("vmheap: {failure}");
-        ExitCode::from(if matches!(failure, Failure::Replay(ReplayError::Corrupted { .. })) { 3 } else { 2 })
+    result.unwrap_or_else(|error| {
+        eprintln!("vmheap: {error}");
+        ExitCode::from(error.exit_status())
     })
 }

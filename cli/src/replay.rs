@@ -4,17 +4,19 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use bytesize::ByteSize;
-use clap::{Args, ValueEnum, ValueHint};
+use clap::{Args, ValueHint};
 use indicatif::{ProgressBar, ProgressStyle};
 use tracing::subscriber::NoSubscriber;
 use vmheap::Config;
 use vmheap_trace::{Outcome, Replay, Trace};
 
 use crate::answer::Answer;
-use crate::files::{self, Input};
+use crate::backend::Backend;
+use crate::error::Error;
 use crate::findings::{Exceeded, Findings, Retry, Simulator};
+use crate::input::Input;
 use crate::words::{millis, parse_millis, parse_size, size};
-use crate::{Failure, json, report, summary};
+use crate::{json, output, report, summary};
 
 /// How many rows pass between looks at the progress bar.
 const ROWS_PER_TICK: usize = 1024;
@@ -52,22 +54,12 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Backend {
-    /// Real, sparse host memory, with contents verified
-    Host,
-    /// Counts only
-    Sim,
-    /// GPU 0, with contents verified
-    Cuda,
-}
-
-pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Error> {
     let mut config = Config::from_env()?;
     config.capacity = arguments.capacity;
     if let Some(path) = &arguments.report {
         if path == Path::new("-") {
-            return Err(Failure::Usage(
+            return Err(Error::Usage(
                 "--report needs a file, since the result goes to standard output".into(),
             ));
         }
@@ -75,12 +67,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
     }
     let trace = arguments.input.read()?;
 
-    let on_backend = match arguments.backend {
-        Backend::Host => Replay::host,
-        Backend::Sim => Replay::sim,
-        Backend::Cuda => Replay::cuda,
-    };
-    let replay = on_backend(config.clone()).movable(arguments.movable);
+    let replay = arguments.backend.replay(config.clone()).movable(arguments.movable);
     let outcome = run_with_progress(&replay, &trace)?;
     let simulator = Simulator { config, movable: arguments.movable, is_patient: arguments.min_capacity };
     // Only the replay that was asked for logs its compactions.
@@ -103,7 +90,7 @@ fn investigate(
     replay: &Replay,
     simulator: &Simulator,
     outcome: Outcome,
-) -> Result<Findings, Failure> {
+) -> Result<Findings, Error> {
     // Someone who brings a snapshot, or whose trace does not fit, wants to know what would.
     let is_for_people = !arguments.json || arguments.report.is_some();
     let has_history = trace.recording().is_some_and(|recording| recording.has_history);
@@ -143,9 +130,9 @@ fn present(
     trace: &Trace,
     simulator: &Simulator,
     findings: &Findings,
-) -> Result<(), Failure> {
+) -> Result<(), Error> {
     if arguments.json {
-        files::print(&format!("{:#}", json::of(trace, findings)))?;
+        output::print(&format!("{:#}", json::of(trace, findings)))?;
         if arguments.report.is_none() {
             return Ok(());
         }
@@ -153,18 +140,18 @@ fn present(
     let baseline = simulator.growth_alone(findings.outcome.capacity_bytes).run(trace)?;
     let answer = Answer::new(trace, findings, &baseline);
     if !arguments.json {
-        files::print(&summary::of(trace, findings, &answer, arguments.backend))?;
+        output::print(&summary::of(trace, findings, &answer, arguments.backend))?;
     }
     if let Some(path) = &arguments.report {
         let page = report::page(&arguments.input.name(), trace, simulator, findings, &answer)?;
-        files::write(path, |out| out.write_all(page.as_bytes()))?;
+        output::write(path, |out| out.write_all(page.as_bytes()))?;
         eprintln!("The report is in {}", path.display());
     }
     Ok(())
 }
 
 /// The bar draws only on a terminal.
-fn run_with_progress(replay: &Replay, trace: &Trace) -> Result<Outcome, Failure> {
+fn run_with_progress(replay: &Replay, trace: &Trace) -> Result<Outcome, Error> {
     let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg:24}")
         .unwrap_or(ProgressStyle::default_bar());
     let bar = ProgressBar::new(trace.rows().len() as u64).with_style(style);

@@ -3,8 +3,8 @@
 use vmheap_trace::Trace;
 
 use crate::answer::Answer;
+use crate::backend::Backend;
 use crate::findings::Findings;
-use crate::replay::Backend;
 use crate::words::{columns, place};
 
 pub(crate) fn of(trace: &Trace, findings: &Findings, answer: &Answer, backend: Backend) -> String {

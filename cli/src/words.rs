@@ -1,7 +1,7 @@
-//! Numbers and places as people write them.
+//! Numbers, places and warnings as people write them.
 
 use bytesize::ByteSize;
-use vmheap_trace::Trace;
+use vmheap_trace::{Trace, Warning};
 
 pub(crate) fn size(bytes: u64) -> String {
     format!("{:.2}", ByteSize(bytes))
@@ -58,4 +58,12 @@ pub(crate) fn columns(rows: &[Vec<String>], is_left: impl Fn(usize) -> bool) -> 
     rows.iter()
         .map(|row| row.iter().enumerate().map(pad).collect::<Vec<_>>().join("   ").trim_end().to_owned())
         .collect()
+}
+
+/// A warning, with the option that deals with it.
+pub(crate) fn advice(warning: &Warning) -> String {
+    match warning {
+        Warning::OomOnAnotherDevice { device, .. } => format!("{warning}: pass --device {device}"),
+        _ => warning.to_string(),
+    }
 }

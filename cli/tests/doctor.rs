@@ -100,5 +100,7 @@ fn a_failure_or_bad_input_is_named() {
     expect(&mut visit.command("--report absent/report.json"), 2, "absent/report.json");
     expect(visit.command("").env("FLAGS_vmm_remap", "perhaps"), 2, "FLAGS_vmm_remap");
     expect(&mut visit.command("--trace trace.csv --report ./trace.csv"), 2, "overwrite the trace");
+    fs::hard_link(visit.0.path().join("trace.csv"), visit.0.path().join("link")).unwrap();
+    expect(&mut visit.command("--trace trace.csv --report link"), 2, "overwrite the trace");
     assert_eq!(fs::read_to_string(visit.0.path().join("trace.csv")).unwrap(), TRACE);
 }

@@ -9,7 +9,7 @@ use vmheap_trace::{Op, Replay, ReplayError, Trace};
 
 use super::map::{self, Scale, Strip};
 use super::origin::{self, Holder};
-use super::tour::watch;
+use super::watch::watch_events;
 use crate::findings::Retry;
 use crate::words::{place, size};
 
@@ -103,7 +103,7 @@ pub(super) fn final_state(trace: &Trace) -> Option<Value> {
 pub(super) fn of_vmheap(trace: &Trace, replay: &Replay) -> Result<Option<Value>, ReplayError> {
     let rows = trace.rows();
     let (mut row_of_block, mut rows_before, mut arenas) = (HashMap::new(), 0, Vec::new());
-    let outcome = watch(trace, replay, |observation, progress, events| {
+    let outcome = watch_events(trace, replay, |observation, progress, events| {
         // Empty blocks have no events. The others' come in the order of their rows.
         let allocs = (rows_before..progress.rows_done)
             .filter(|&at| matches!(rows[at].op, Op::Alloc { bytes: 1.., .. }));

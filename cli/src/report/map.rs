@@ -9,7 +9,7 @@ use vmheap_trace::unstable::MemoryState;
 use crate::words::size;
 
 /// The page draws this many cells in a row.
-pub(super) const ROW: usize = 512;
+const ROW: usize = 512;
 /// A cell shows each state's share in sixteenths.
 const LEVELS: u128 = 16;
 

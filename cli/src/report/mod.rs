@@ -6,6 +6,7 @@ mod map;
 mod origin;
 mod timeline;
 mod tour;
+mod watch;
 
 use serde_json::json;
 use vmheap_trace::{ReplayError, Trace};
@@ -14,7 +15,7 @@ use self::timeline::Timeline;
 use self::tour::Survey;
 use crate::answer::Answer;
 use crate::findings::{Findings, Simulator};
-use crate::{files, words};
+use crate::words;
 
 /// A snapshot can name thousands of devices.
 const MAX_WARNINGS: usize = 20;
@@ -47,7 +48,7 @@ pub(crate) fn page(
     failures.extend(failure::final_state(trace));
 
     let warnings =
-        trace.warnings().iter().take(MAX_WARNINGS).map(|it| format!("Warning: {}.", files::advice(it)));
+        trace.warnings().iter().take(MAX_WARNINGS).map(|it| format!("Warning: {}.", words::advice(it)));
     let data = json!({
         "name": name,
         "unit": words::unit(trace),

@@ -1,51 +1,22 @@
 //! Maps of the heap along the trace and around its compactions.
 //!
-//! A compaction is known only once it has happened, and a map's scale only at the end. Simulated replays
-//! are repeatable, so a first one surveys the run and a second draws it. Both count their observations.
+//! A compaction is known only once it has happened, and a map's scale only at the end. So a first replay
+//! surveys the run, and a second draws it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::mpsc::{self, Receiver};
 
 use serde_json::{Value, json};
-use vmheap::{ArenaSnapshot, Cause, Compaction, Event, EventKind, Heap, Rule, Subscription};
+use vmheap::{ArenaSnapshot, Cause, Compaction, EventKind, Rule};
 use vmheap_trace::{Progress, Replay, ReplayError, Trace};
 
 use super::map::{self, Scale, Strip};
 use super::timeline::{Series, Timeline};
+use super::watch::{watch, watch_events};
 use crate::words::{millis, size};
 
 // These two keep the page under 5 MB: a frame takes at most 10 kB, and a compaction 4 kB.
 const FRAMES: usize = 100;
 const MAX_COMPACTIONS: usize = 800;
-
-/// Runs a replay, handing `observe` each observation's number and the events since the last.
-pub(super) fn watch(
-    trace: &Trace,
-    replay: &Replay,
-    mut observe: impl FnMut(usize, Progress, &mut dyn Iterator<Item = Event>) -> vmheap::Result<()>,
-) -> Result<vmheap_trace::Outcome, ReplayError> {
-    let listen = |heap: &Heap| -> vmheap::Result<(Subscription, Receiver<Event>)> {
-        let (sender, receiver) = mpsc::channel();
-        let is_wanted =
-            |event: &Event| matches!(event.kind, EventKind::Compaction(_) | EventKind::Allocate { .. });
-        let forward = move |event: &Event| drop(is_wanted(event).then(|| sender.send(event.clone())));
-        Ok((heap.listen(forward)?, receiver))
-    };
-    let (mut listening, mut count, mut result) = (None, 0, Ok(()));
-    let mut step = |progress: Progress| {
-        let (_, events) = match &mut listening {
-            Some(listening) => listening,
-            none => none.insert(listen(progress.heap)?),
-        };
-        count += 1;
-        observe(count - 1, progress, &mut events.try_iter())?;
-        events.try_iter().for_each(drop);
-        Ok(())
-    };
-    let outcome =
-        replay.run_observed(trace, |progress| result = result.clone().and_then(|()| step(progress)))?;
-    result.map(|()| outcome).map_err(ReplayError::Setup)
-}
 
 struct Sighting {
     /// The observation just after it.
@@ -87,32 +58,33 @@ impl Survey {
     pub(super) fn take(trace: &Trace, replay: &Replay, timeline: &Timeline) -> Result<Self, ReplayError> {
         let (mut survey, mut rows_before, mut last) = (Self::default(), 0, 0);
         let stretch = |rows_done: usize| rows_done * FRAMES / trace.rows().len().max(1);
-        let outcome = watch(trace, replay, |observation, Progress { rows_done, heap, .. }, events| {
-            survey.reserved.note(timeline.point(rows_done), heap.memory_reserved());
-            for event in events {
-                if let (EventKind::Compaction(compaction), Some(row)) =
-                    (event.kind, trace.rows().get(rows_before))
-                {
-                    survey.note(Sighting {
-                        observation,
-                        line: row.line,
-                        pool: event.pool,
-                        compaction: *compaction,
-                    });
+        let outcome =
+            watch_events(trace, replay, |observation, Progress { rows_done, heap, .. }, events| {
+                survey.reserved.note(timeline.point(rows_done), heap.memory_reserved());
+                for event in events {
+                    if let (EventKind::Compaction(compaction), Some(row)) =
+                        (event.kind, trace.rows().get(rows_before))
+                    {
+                        survey.note(Sighting {
+                            observation,
+                            line: row.line,
+                            pool: event.pool,
+                            compaction: *compaction,
+                        });
+                    }
                 }
-            }
-            let is_peak = rows_before < timeline.peak_at && timeline.peak_at <= rows_done;
-            if observation == 0 || is_peak || stretch(rows_done) > stretch(rows_before) {
-                survey.frames.insert(observation);
-                for arena in heap.snapshot()?.arenas {
-                    let extent = survey.extents.entry(key(&arena)).or_default();
-                    *extent = Strip::of_arena(&arena).extent().max(*extent);
+                let is_peak = rows_before < timeline.peak_at && timeline.peak_at <= rows_done;
+                if observation == 0 || is_peak || stretch(rows_done) > stretch(rows_before) {
+                    survey.frames.insert(observation);
+                    for arena in heap.snapshot()?.arenas {
+                        let extent = survey.extents.entry(key(&arena)).or_default();
+                        *extent = Strip::of_arena(&arena).extent().max(*extent);
+                    }
                 }
-            }
-            survey.first_frame = if is_peak { observation } else { survey.first_frame };
-            (rows_before, last) = (rows_done, observation);
-            Ok(())
-        })?;
+                survey.first_frame = if is_peak { observation } else { survey.first_frame };
+                (rows_before, last) = (rows_done, observation);
+                Ok(())
+            })?;
         survey.frames.insert(last);
         survey.first_frame = if outcome.oom.is_some() { last } else { survey.first_frame };
         survey.small_threshold = outcome.config.small_threshold;
@@ -144,31 +116,23 @@ impl Survey {
     ) -> Result<Tour, ReplayError> {
         let (mut frames, mut compactions, mut before) = (Vec::new(), Vec::new(), Vec::new());
         let mut sightings = self.sightings.iter().peekable();
-        let mut failure = None;
-        replay.run_observed(trace, {
-            let mut observations = 0..;
-            let (frames, compactions, failure) = (&mut frames, &mut compactions, &mut failure);
-            move |Progress { rows_done, heap, .. }| {
-                let now = observations.next().unwrap_or_default();
-                let is_frame = self.frames.contains(&now);
-                if !is_frame && sightings.peek().is_none_or(|next| next.observation > now + 1) {
-                    return;
-                }
-                let arenas = match heap.snapshot() {
-                    Ok(snapshot) => snapshot.arenas,
-                    Err(error) => return *failure = Some(error),
-                };
-                if is_frame {
-                    let map = map::of_heap(&arenas, |arena| self.extents.get(&key(arena)).copied().unwrap_or(0));
-                    frames.push(json!({ "point": timeline.point(rows_done), "line": timeline.line(rows_done), "map": map }));
-                }
-                while let Some(sighting) = sightings.next_if(|next| next.observation <= now) {
-                    compactions.push(self.draw(sighting, &before, &arenas));
-                }
-                before = arenas;
+        watch(trace, replay, |now, Progress { rows_done, heap, .. }| {
+            let is_frame = self.frames.contains(&now);
+            if !is_frame && sightings.peek().is_none_or(|next| next.observation > now + 1) {
+                return Ok(());
             }
+            let arenas = heap.snapshot()?.arenas;
+            if is_frame {
+                let map = map::of_heap(&arenas, |arena| self.extents.get(&key(arena)).copied().unwrap_or(0));
+                let (point, line) = (timeline.point(rows_done), timeline.line(rows_done));
+                frames.push(json!({ "point": point, "line": line, "map": map }));
+            }
+            while let Some(sighting) = sightings.next_if(|next| next.observation <= now) {
+                compactions.push(self.draw(sighting, &before, &arenas));
+            }
+            before = arenas;
+            Ok(())
         })?;
-        failure.map_or(Ok(()), |error| Err(ReplayError::Setup(error)))?;
         let cost = |at: &usize| self.sightings[*at].compaction.work.modelled_ms;
         Ok(Tour {
             frames,

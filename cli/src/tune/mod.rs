@@ -3,21 +3,26 @@
 mod search;
 
 use std::process::ExitCode;
+use std::thread;
 
 use clap::Args;
+use rayon::ThreadPoolBuilder;
 use serde_json::{Map, Value, json};
 use vmheap::Config;
 use vmheap_trace::Trace;
 
 use self::search::{KNOBS, Search, Trial};
-use crate::files::{self, Input};
+use crate::error::Error;
+use crate::input::Input;
 use crate::words::{self, millis, place, size};
-use crate::{Failure, json};
+use crate::{json, output};
 
 /// Without a budget for driver time, memory within this factor of the least is as good as the least.
 const NEAR_ENOUGH: f64 = 1.005;
 /// More memory must cut driver time to this share to be worth showing.
 const WORTHWHILE: f64 = 0.95;
+/// Each thread holds a heap and a replay's tables.
+const MAX_THREADS: usize = 8;
 
 #[derive(Args)]
 pub(crate) struct Arguments {
@@ -37,7 +42,7 @@ pub(crate) struct Arguments {
     json: bool,
 }
 
-pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Error> {
     let config = Config::from_env()?.with_capacity(arguments.capacity);
     let mut trace = arguments.input.read()?;
     let mut notes = Vec::new();
@@ -58,14 +63,16 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
             size(peak - capacity)
         );
         if arguments.json {
-            files::print(&format!("{:#}", json!({ "current": null, "front": [], "chosen": null })))?;
+            output::print(&format!("{:#}", json!({ "current": null, "front": [], "chosen": null })))?;
         }
         return Ok(ExitCode::FAILURE);
     }
 
-    let search = Search::run(&trace, config, arguments.movable)?;
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
+    let search = pool.install(|| Search::run(&trace, config, arguments.movable))?;
     let chosen = choose(&search, arguments.max_driver_ms);
-    files::print(&if arguments.json {
+    output::print(&if arguments.json {
         let front: Vec<_> = search.front().into_iter().map(trial_json).collect();
         format!(
             "{:#}",

@@ -1,15 +1,11 @@
 //! Tries settings on a trace, and keeps those that no other beats on both memory and driver time.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{panic, thread};
-
 use indicatif::ProgressBar;
+use rayon::prelude::*;
 use vmheap::{Config, Work};
 use vmheap_trace::{Replay, ReplayError, Trace};
 
 const MIB: u64 = 1 << 20;
-/// Each thread holds a heap and a replay's tables.
-const MAX_THREADS: usize = 8;
 
 /// A flag that is searched, and the values tried.
 pub(super) struct Knob {
@@ -94,6 +90,7 @@ pub(super) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
+    /// Trials run side by side, on the current pool of threads.
     pub(super) fn run(trace: &'a Trace, config: Config, movable: bool) -> Result<Self, ReplayError> {
         let mut search = Self { trace, movable, trials: Vec::new() };
         search.trials.push(search.trial(config)?);
@@ -128,23 +125,9 @@ impl<'a> Search<'a> {
             }
         }
         bar.inc_length(fresh.len() as u64);
-        let next = AtomicUsize::new(0);
-        let work = || {
-            let claimed =
-                std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&at| at < fresh.len());
-            claimed.map(|at| (at, self.trial(fresh[at].clone()))).inspect(|_| bar.inc(1)).collect::<Vec<_>>()
-        };
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let mut results: Vec<_> = thread::scope(|scope| {
-            let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-            workers
-                .into_iter()
-                .flat_map(|worker| worker.join().unwrap_or_else(|it| panic::resume_unwind(it)))
-                .collect()
-        });
-        // The answer must not depend on which thread was quicker.
-        results.sort_by_key(|(at, _)| *at);
-        for (_, result) in results {
+        // Results keep the order of `fresh`, so the answer does not depend on which thread was quicker.
+        let trials = fresh.into_par_iter().map(|config| self.trial(config)).inspect(|_| bar.inc(1));
+        for result in trials.collect::<Vec<_>>() {
             match result {
                 // Such as a chunk larger than the device.
                 Err(ReplayError::Setup(vmheap::Error::Config(_))) => {}
