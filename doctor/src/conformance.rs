@@ -1,8 +1,8 @@
 //! The driver behaviour that the allocator relies on. No check breaks a documented rule.
 
 use crate::bench::{A_WHILE, Bench};
-use crate::cuda::{AllocationProp, Api, Code, Device, Kernels, Location, Mode, Owned, Region, out};
-use crate::error::{Error, Result, ensure};
+use crate::cuda::{AllocationProp, Device, Kernels, Location, Mode, Owned, Region, out};
+use crate::error::{Code, Error, Result, ensure};
 use crate::report::{Finding, Outcome};
 
 type Check = (&'static str, fn(&Bench) -> Result);
@@ -124,11 +124,9 @@ fn late_unmap(bench @ Bench { device, kernels, stream, granule, .. }: &Bench) ->
     bench.verify(memory.region, 9)
 }
 
-fn release_while_mapped(bench @ Bench { api, device, kernels, stream, granule, .. }: &Bench) -> Result {
+fn release_while_mapped(bench @ Bench { device, kernels, stream, granule, .. }: &Bench) -> Result {
     let mut memory = device.backed(1, *granule)?;
-    let inside = memory.region.address + 512;
-    let retained =
-        Owned::new(api, |handle| api.cuMemRetainAllocationHandle(handle, inside), Api::cuMemRelease)?;
+    let retained = device.retain(memory.region.address + 512)?;
     ensure!(retained.raw == memory.handles[0].raw, "retaining by address gave another handle");
     kernels.fill(stream, memory.region, 10)?;
     memory.handles.drain(..).chain([retained]).try_for_each(Owned::destroy)?;

@@ -5,13 +5,12 @@ use vmheap::{Block, Config, Heap, Sleep, Stream};
 use crate::bench::{A_WHILE, Bench};
 use crate::cuda::{self, Mode, Region, Tally};
 use crate::error::{Error, Result, ensure};
+use crate::host;
 use crate::report::{Finding, Outcome};
 
 /// Each check gets a heap of this many chunks, so that it is soon full.
 const CHUNKS: u64 = 32;
 const HOST_CHUNK: u64 = 2 << 20;
-/// Host memory is sparse, and writing one word in this many bytes keeps it so.
-const HOST_STRIDE: usize = 64 << 10;
 const MAIN: usize = 0;
 const SIDE: usize = 1;
 
@@ -47,13 +46,6 @@ struct Rig<'a> {
 
 fn region(block: &Block) -> Region {
     Region { address: block.address(), bytes: block.size() }
-}
-
-/// The words of a region that are used on the host, each with its value.
-fn host_words(region: Region, seed: u32) -> impl Iterator<Item = (*mut u64, u64)> {
-    (0..region.bytes)
-        .step_by(HOST_STRIDE)
-        .map(move |offset| ((region.address + offset) as *mut u64, offset << 32 | u64::from(seed)))
 }
 
 impl<'a> Rig<'a> {
@@ -105,8 +97,7 @@ impl<'a> Rig<'a> {
             return bench.kernels.fill(&self.raw(bench, stream), region, seed);
         }
         self.streams[stream].model_work();
-        // SAFETY: the words are aligned, and lie in a live block of a host heap.
-        host_words(region, seed).for_each(|(word, value)| unsafe { word.write(value) });
+        host::fill(region, seed);
         Ok(())
     }
 
@@ -115,8 +106,7 @@ impl<'a> Rig<'a> {
             return bench.kernels.check(&self.raw(bench, stream), region, seed, &tallies[stream]);
         }
         self.streams[stream].model_work();
-        // SAFETY: the words are aligned, and lie in a live block of a host heap.
-        let wrong = host_words(region, seed).filter(|&(word, value)| unsafe { word.read() } != value).count();
+        let wrong = host::count_wrong(region, seed);
         ensure!(wrong == 0, "{wrong} words were wrong");
         Ok(())
     }

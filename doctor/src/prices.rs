@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::bench::Bench;
-use crate::cuda::Code;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::report::{Prices, Timing};
 
 const MIB: u64 = 1 << 20;

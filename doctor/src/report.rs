@@ -1,37 +1,36 @@
-//! What the doctor found. Its JSON form has these names.
+//! What the doctor found. Its JSON form has these names, so fields are only ever added.
 
 use serde::Serialize;
 
 use crate::error::{Error, Result};
 
-/// The whole examination.
+/// The whole examination. It prints as the summary, and serialises as the JSON report.
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct Report {
     /// The version of vmheap.
-    pub version: &'static str,
+    pub(crate) version: &'static str,
     /// False while stages remain, so that a report saved along the way says so.
-    pub finished: bool,
+    pub(crate) finished: bool,
     /// Why no GPU was examined, if none was.
-    pub no_gpu: Option<String>,
+    pub(crate) no_gpu: Option<String>,
     /// The driver, if one could be loaded.
-    pub driver: Option<DriverInfo>,
+    pub(crate) driver: Option<DriverInfo>,
     /// The device examined.
-    pub device: Option<DeviceInfo>,
+    pub(crate) device: Option<DeviceInfo>,
     /// The driver behaviour that the allocator relies on.
-    pub conformance: Vec<Finding>,
+    pub(crate) conformance: Vec<Finding>,
     /// The heap's promises: on the GPU, or with none, on the host driver.
-    pub heap: Vec<Finding>,
+    pub(crate) heap: Vec<Finding>,
     /// The cost model's prices.
-    pub prices: Option<Prices>,
+    pub(crate) prices: Option<Prices>,
     /// One trace on each allocator.
-    pub replays: Vec<Replay>,
+    pub(crate) replays: Vec<Replay>,
     /// What the driver did where its documentation is silent.
-    pub probes: Vec<Finding>,
+    pub(crate) probes: Vec<Finding>,
     /// What the driver did with calls that break its rules. These have no bearing on health.
-    pub provocations: Vec<Finding>,
+    pub(crate) provocations: Vec<Finding>,
     /// Stages that could not be carried out.
-    pub errors: Vec<String>,
+    pub(crate) errors: Vec<String>,
 }
 
 impl Report {
@@ -48,8 +47,7 @@ impl Report {
 
 /// The CUDA driver.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct DriverInfo {
+pub(crate) struct DriverInfo {
     /// The newest CUDA that it supports, such as `12.8`.
     pub cuda_version: String,
     /// The first line of the kernel module's version file, which names the driver's release.
@@ -60,8 +58,7 @@ pub struct DriverInfo {
 
 /// One GPU.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct DeviceInfo {
+pub(crate) struct DeviceInfo {
     /// Its number among the visible devices.
     pub ordinal: u32,
     /// Its model.
@@ -92,8 +89,7 @@ pub struct DeviceInfo {
 
 /// One check or probe.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Finding {
+pub(crate) struct Finding {
     /// What was tried.
     pub name: String,
     /// What came of it.
@@ -114,8 +110,7 @@ impl Finding {
 /// What came of a check or probe.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "outcome", content = "detail", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Outcome {
+pub(crate) enum Outcome {
     /// The check holds.
     Passed,
     /// What the probe saw.
@@ -128,8 +123,7 @@ pub enum Outcome {
 
 /// What the planner's steps cost on this machine.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Prices {
+pub(crate) struct Prices {
     /// A value for `FLAGS_vmm_prices`, in microseconds. Its `map` includes setting access.
     pub flag: String,
     /// The handle size whose idle timings the flag has.
@@ -144,8 +138,7 @@ pub struct Prices {
 
 /// Median wall-clock microseconds for each call on one handle.
 #[derive(Clone, Copy, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Timing {
+pub(crate) struct Timing {
     /// The handle's size.
     pub handle_bytes: u64,
     /// Whether a long kernel was running that did not touch the memory.
@@ -164,8 +157,7 @@ pub struct Timing {
 
 /// A trace's run on one allocator.
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Replay {
+pub(crate) struct Replay {
     /// Which allocator.
     pub allocator: String,
     /// How it ended. The figures compare only between runs that completed.
@@ -190,8 +182,7 @@ pub struct Replay {
 /// How a replay ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(tag = "ending", rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Ending {
+pub(crate) enum Ending {
     /// Every row was run.
     #[default]
     Completed,

@@ -8,8 +8,10 @@ use vmheap_trace::Trace;
 use crate::bench::Bench;
 use crate::cuda::Raw;
 use crate::error::Result;
-use crate::replay::{Allocator, Course};
-use crate::{Ending, Finding, Options, Outcome, Report, examine};
+use crate::replay::allocator::Allocator;
+use crate::replay::course::Course;
+use crate::report::{Ending, Finding, Outcome};
+use crate::{Options, Report, examine};
 
 fn options(rows: &str) -> Options {
     let trace = Some(Trace::read(format!("op,id,bytes,stream,batch\n{rows}").as_bytes()).unwrap());
@@ -159,7 +161,7 @@ fn the_replay_catches_an_allocator_that_overlaps_blocks() -> Result {
         }
     }
     let (gpu, mut report) = (Gpu::new(), Report::default());
-    let device = crate::open(0, &mut report)?;
+    let device = crate::examine::open(0, &mut report)?;
     let (_bound, info) = (device.bind()?, device.describe(0)?);
     let (bench, trace) =
         (Bench::new(&device, &info)?, options("alloc,1,400,0,\nalloc,2,40,0,\n").trace.unwrap());

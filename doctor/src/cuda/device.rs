@@ -3,8 +3,20 @@
 use std::ffi::CStr;
 
 use super::{AllocationProp, Api, Location, Owned, Raw, out};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::DeviceInfo;
+
+/// `CUdevice_attribute`.
+#[derive(Clone, Copy)]
+enum Attribute {
+    ComputeMajor = 75,
+    ComputeMinor = 76,
+    Vmm = 102,
+    PosixExport = 103,
+    VmmRdma = 110,
+    MemoryPools = 115,
+    FabricExport = 128,
+}
 
 pub struct Device {
     pub api: Api,
@@ -30,7 +42,7 @@ impl Device {
 
     /// Runs `body` on a new thread, which has no current context.
     pub fn on_new_thread<T: Send>(&self, body: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let lost = |why: &str| crate::error::Error::Wrong(format!("a second thread {why}"));
+        let lost = |why: &str| Error::Wrong(format!("a second thread {why}"));
         std::thread::scope(|scope| {
             let thread =
                 std::thread::Builder::new().spawn_scoped(scope, body).map_err(|_| lost("could not start"))?;
@@ -43,8 +55,9 @@ impl Device {
     }
 
     /// An attribute that an older driver does not know counts as 0.
-    fn attribute(&self, attribute: u32) -> u32 {
-        out(|value| self.api.cuDeviceGetAttribute(value, attribute, self.id)).map_or(0, i32::unsigned_abs)
+    fn attribute(&self, attribute: Attribute) -> u32 {
+        out(|value| self.api.cuDeviceGetAttribute(value, attribute as u32, self.id))
+            .map_or(0, i32::unsigned_abs)
     }
 
     pub fn location(&self) -> Location {
@@ -65,7 +78,7 @@ impl Device {
         // SAFETY: the buffer is longer than the capacity given.
         unsafe { api.cuDeviceGetName(name.as_mut_ptr(), 255, self.id) }?;
         api.cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes)?;
-        let vmm = self.attribute(102) != 0;
+        let vmm = self.attribute(Attribute::Vmm) != 0;
         let granularity = |option| match vmm {
             true => out(|bytes| api.cuMemGetAllocationGranularity(bytes, &self.prop(), option)),
             false => Ok(0),
@@ -76,16 +89,19 @@ impl Device {
         Ok(DeviceInfo {
             ordinal,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-            compute_capability: (self.attribute(75), self.attribute(76)),
+            compute_capability: (
+                self.attribute(Attribute::ComputeMajor),
+                self.attribute(Attribute::ComputeMinor),
+            ),
             total_bytes,
             free_bytes,
             vmm,
             granularity: granularity(0)?,
             recommended_granularity: granularity(1)?,
-            rdma: self.attribute(110) != 0,
-            posix_export: self.attribute(103) != 0,
-            fabric_export: self.attribute(128) != 0,
-            memory_pools: self.attribute(115) != 0,
+            rdma: self.attribute(Attribute::VmmRdma) != 0,
+            posix_export: self.attribute(Attribute::PosixExport) != 0,
+            fabric_export: self.attribute(Attribute::FabricExport) != 0,
+            memory_pools: self.attribute(Attribute::MemoryPools) != 0,
             peers: (0..out(|count| api.cuDeviceGetCount(count))?)
                 .filter(is_peer)
                 .map(i32::unsigned_abs)

@@ -1,5 +1,7 @@
 //! Reservations, physical handles and mappings.
 
+use std::os::fd::{FromRawFd, OwnedFd};
+
 use super::api::AccessDesc;
 use super::{AllocationProp, Api, Device, Location, Owned, Raw, Stream, out};
 use crate::error::Result;
@@ -70,6 +72,18 @@ impl Device {
         Owned::new(&self.api, |handle| self.api.cuMemCreate(handle, bytes, prop, flags), Api::cuMemRelease)
     }
 
+    /// Another reference to the handle that is mapped at an address.
+    pub fn retain(&self, address: Raw) -> Result<Owned<'_>> {
+        let retain = |handle: &mut Raw| self.api.cuMemRetainAllocationHandle(handle, address);
+        Owned::new(&self.api, retain, Api::cuMemRelease)
+    }
+
+    pub fn export(&self, handle: &Owned) -> Result<OwnedFd> {
+        let descriptor = out(|it| self.api.cuMemExportToShareableHandle(it, handle.raw, 1, 0))?;
+        // SAFETY: a successful export makes a descriptor that is the caller's to close.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
+
     /// Maps with no access. Dropping the guard waits for the device, then unmaps.
     pub fn map_with(&self, region: Region, offset: u64, handle: Raw, flags: u64) -> Result<Held<'_>> {
         self.api.cuMemMap(region.address, region.bytes, offset, handle, flags)?;
@@ -115,12 +129,21 @@ impl Device {
 
     /// Memory from `cuMemAlloc`.
     pub fn allocate(&self, bytes: u64) -> Result<Owned<'_>> {
-        let free = |api: &Api, address| api.cuCtxSynchronize().and(api.cuMemFree_v2(address));
-        Owned::new(&self.api, |address| self.api.cuMemAlloc_v2(address, bytes), free)
+        Owned::new(&self.api, |address| self.api.cuMemAlloc_v2(address, bytes), wait_and_free)
     }
 }
 
-impl Stream<'_> {
+fn wait_and_free(api: &Api, address: Raw) -> Result {
+    api.cuCtxSynchronize().and(api.cuMemFree_v2(address))
+}
+
+impl<'a> Stream<'a> {
+    /// Memory from `cuMemAllocAsync`.
+    pub fn allocate(&self, bytes: u64) -> Result<Owned<'a>> {
+        let api = self.api();
+        Owned::new(api, |address| api.cuMemAllocAsync(address, bytes, self.raw()), wait_and_free)
+    }
+
     pub fn copy(&self, to: Raw, from: Region) -> Result {
         self.api().cuMemcpyDtoDAsync_v2(to, from.address, from.bytes, self.raw())
     }

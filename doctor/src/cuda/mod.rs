@@ -6,7 +6,7 @@ mod kernels;
 mod memory;
 mod stream;
 
-pub use api::{AllocationProp, Api, Code, Location, Raw, out};
+pub use api::{AllocationProp, Api, Location, Raw, out};
 pub use device::Device;
 pub use kernels::{Kernels, Tally};
 pub use memory::{Backed, Held, Region};

@@ -2,8 +2,8 @@
 
 use super::observe;
 use crate::bench::Bench;
-use crate::cuda::{Api, Backed, Code, Device, Held, Mode, Owned};
-use crate::error::Result;
+use crate::cuda::{Backed, Device, Held, Mode, Owned};
+use crate::error::{Code, Result};
 use crate::report::Finding;
 
 /// What the calls work on. What they make is kept here, to be cleaned up after the capture.
@@ -42,10 +42,7 @@ const CALLS: [(&str, Call); 10] = [
             .map(|()| _ = f.backed.mappings.remove(0).forget())
     }),
     ("cuMemRetainAllocationHandle", |f| {
-        let (api, address) = (&f.device.api, f.backed.region.address);
-        let retained =
-            Owned::new(api, |handle| api.cuMemRetainAllocationHandle(handle, address), Api::cuMemRelease);
-        retained.map(|handle| f.handles.push(handle))
+        f.device.retain(f.backed.region.address).map(|handle| f.handles.push(handle))
     }),
     ("cuEventQuery", |f| f.device.api.cuEventQuery(f.event.raw)),
     ("cuMemGetInfo", |f| f.device.free_bytes().map(drop)),

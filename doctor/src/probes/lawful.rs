@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::Probe;
 use crate::bench::Bench;
 use crate::conformance;
-use crate::cuda::{Code, Kernels};
-use crate::error::{Error, Result, ensure};
+use crate::cuda::Kernels;
+use crate::error::{Code, Error, Result, ensure};
 
 const ALIAS_ROUNDS: u32 = 5000;
 

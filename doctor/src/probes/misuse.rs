@@ -1,11 +1,9 @@
 //! What the driver answers to each kind of bad call. None passes a dead handle, which is undefined behaviour.
 
-use std::os::fd::{FromRawFd, OwnedFd};
-
 use super::Probe;
 use crate::bench::Bench;
-use crate::cuda::{AllocationProp, Api, Backed, Code, Held, Location, Owned, Region, out};
-use crate::error::{Error, Result};
+use crate::cuda::{AllocationProp, Backed, Held, Location, Region};
+use crate::error::{Code, Error, Result};
 
 pub const PROBES: &[Probe] = &[
     ("reserve: size not a multiple of the page", |b| code(b.device.reserve(b.granule + 1, 0))),
@@ -34,18 +32,9 @@ pub const PROBES: &[Probe] = &[
     }),
     ("retain: not mapped", |b| {
         let empty = b.device.reserve(b.granule, 0)?;
-        code(Owned::new(
-            b.api,
-            |handle| b.api.cuMemRetainAllocationHandle(handle, empty.region.address),
-            Api::cuMemRelease,
-        ))
+        code(b.device.retain(empty.region.address))
     }),
-    ("export: type not requested", |b| {
-        let handle = b.device.create(b.granule)?;
-        let exported = out(|descriptor| b.api.cuMemExportToShareableHandle(descriptor, handle.raw, 1, 0));
-        // SAFETY: a successful export makes a descriptor that is the caller's to close.
-        code(exported.map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) }))
-    }),
+    ("export: type not requested", |b| code(b.device.export(&b.device.create(b.granule)?))),
     ("set-access: part of a mapping", |b| {
         let memory = b.device.backed(1, 2 * b.granule)?;
         code(b.device.grant(memory.region.piece(0, b.granule), b.device.location()))

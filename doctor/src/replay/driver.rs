@@ -1,6 +1,6 @@
 //! The driver's own two allocators.
 
-use super::Allocator;
+use super::allocator::Allocator;
 use crate::bench::Bench;
 use crate::cuda::{Api, Device, Owned, Raw, Stream, out};
 use crate::error::{Error, Result};
@@ -76,10 +76,7 @@ impl<'a> Allocator for StreamOrdered<'a> {
     type Block = Owned<'a>;
 
     fn allocate(&mut self, bytes: u64, stream: usize) -> Result<Option<(Owned<'a>, Raw)>> {
-        let allocate =
-            |address: &mut Raw| self.api.cuMemAllocAsync(address, bytes, self.streams[stream].raw());
-        let free = |api: &Api, address| api.cuCtxSynchronize().and(api.cuMemFree_v2(address));
-        unless_full(Owned::new(self.api, allocate, free))
+        unless_full(self.streams[stream].allocate(bytes))
     }
 
     fn free(&mut self, block: Owned, stream: usize, users: &[usize]) -> Result {

@@ -1,16 +1,20 @@
 //! vmheap's own part in the replay.
 
-use std::time::Instant;
-
 use vmheap::{Block, Config, Heap};
-use vmheap_trace::Trace;
 
-use super::Allocator;
+use super::allocator::Allocator;
+use super::course::Course;
 use crate::cuda::{Raw, Stream};
 use crate::error::{Error, Result};
-use crate::report::{Ending, Replay};
+use crate::report::Replay;
 
-pub struct Vmheap {
+/// The heap adopts the course's streams, as it does a framework's.
+pub fn run(course: &Course, config: Config) -> Replay {
+    // SAFETY: the streams are the bench's device's, and `run` drops the allocator and its blocks before it returns.
+    course.run("vmheap", || unsafe { Vmheap::new(course.bench.info.ordinal, course.streams, config) })
+}
+
+struct Vmheap {
     heap: Heap,
     streams: Vec<vmheap::Stream>,
 }
@@ -18,7 +22,7 @@ pub struct Vmheap {
 impl Vmheap {
     /// # Safety
     /// `streams` belong to this device, and outlive the allocator and its blocks.
-    pub unsafe fn new(device: u32, streams: &[Stream], config: Config) -> Result<Self> {
+    unsafe fn new(device: u32, streams: &[Stream], config: Config) -> Result<Self> {
         // SAFETY: the caller's promise is the one needed.
         let adopt = |stream: &Stream| unsafe { vmheap::Stream::from_raw(device, stream.raw() as *mut _) };
         let streams = streams.iter().map(adopt).collect::<vmheap::Result<Vec<_>>>()?;
@@ -52,23 +56,4 @@ impl Allocator for Vmheap {
     fn peak_reserved(&mut self) -> Result<u64> {
         Ok(self.heap.max_memory_reserved())
     }
-}
-
-/// With no GPU: `vmheap replay` on the host driver, which stamps each block rather than filling it.
-pub fn on_host(trace: &Trace, config: Config) -> Replay {
-    let (start, mut report) =
-        (Instant::now(), Replay { allocator: "vmheap (host)".into(), ..Replay::default() });
-    match vmheap_trace::Replay::host(config)
-        .run_observed(trace, |progress| report.rows = progress.rows_done as u64)
-    {
-        Ok(outcome) => {
-            report.ending =
-                outcome.oom.map_or(Ending::Completed, |oom| Ending::OutOfMemory { line: oom.line });
-            report.peak_requested_bytes = outcome.peak_requested_bytes;
-            report.peak_reserved_bytes = outcome.peak_reserved_bytes;
-            report.verified_blocks = outcome.verified_blocks;
-        }
-        Err(error) => report.ending = Ending::Failed { reason: error.to_string() },
-    }
-    Replay { seconds: start.elapsed().as_secs_f64(), ..report }
 }

@@ -1,182 +1,62 @@
-//! Runs a trace on an allocator, with kernels that write every block and check it.
+//! One trace on each allocator.
 
+pub mod allocator;
+pub mod course;
 mod driver;
+#[allow(unsafe_code, reason = "it hands the driver's streams to a heap")]
 mod heap;
 mod synthetic;
 
-use std::time::{Duration, Instant};
+use std::borrow::Cow;
+use std::time::Instant;
 
-pub use driver::{Malloc, StreamOrdered};
-pub use heap::{Vmheap, on_host};
-pub use synthetic::synthetic;
-use vmheap_trace::{Op, Row, Trace};
+use vmheap_trace::Trace;
 
+use self::course::Course;
+use self::driver::{Malloc, StreamOrdered};
 use crate::bench::Bench;
-use crate::cuda::{Owned, Raw, Region, Stream, Tally};
 use crate::error::{Error, Result};
+use crate::options::Options;
 use crate::report::{Ending, Replay};
 
-/// What a replay asks of an allocator. Streams are indices into the list that it was made with.
-pub trait Allocator {
-    /// Dropping one frees it, however slowly.
-    type Block;
+/// What the built-in trace may take on the host, where memory is sparse.
+const HOST_BUDGET: u64 = 8 << 30;
 
-    /// None if memory has run out. `bytes` is not 0.
-    fn allocate(&mut self, bytes: u64, stream: usize) -> Result<Option<(Self::Block, Raw)>>;
-
-    /// Frees a block of `stream`. Its `users` are other streams whose queued work may still touch it.
-    fn free(&mut self, block: Self::Block, stream: usize, users: &[usize]) -> Result;
-
-    /// Gives free memory back to the driver.
-    fn trim(&mut self) -> Result;
-
-    /// The most physical memory held so far. Asked at each new peak of live bytes, and at the end.
-    fn peak_reserved(&mut self) -> Result<u64>;
-}
-
-struct Live<'a, Block> {
-    block: Block,
-    region: Region,
-    seed: u32,
-    stream: usize,
-    users: Vec<usize>,
-    /// Orders other streams after the fill. Recorded at the first such use.
-    filled: Option<Owned<'a>>,
-}
-
-struct Player<'a, A: Allocator> {
-    bench: &'a Bench<'a>,
-    streams: &'a [Stream<'a>],
-    tallies: Vec<Tally<'a>>,
-    blocks: Vec<Option<Live<'a, A::Block>>>,
-    allocator: A,
-    live_bytes: u64,
-    in_allocator: Duration,
-    report: &'a mut Replay,
-}
-
-impl<A: Allocator> Player<'_, A> {
-    /// Says whether the block fitted.
-    fn allocate(&mut self, slot: usize, bytes: u64, stream: usize) -> Result<bool> {
-        let start = Instant::now();
-        let Some((block, address)) = self.allocator.allocate(bytes, stream)? else { return Ok(false) };
-        self.in_allocator += start.elapsed();
-        let (region, seed) = (Region { address, bytes }, self.report.rows as u32);
-        self.blocks[slot] = Some(Live { block, region, seed, stream, users: Vec::new(), filled: None });
-        self.bench.kernels.fill(&self.streams[stream], region, seed)?;
-        self.live_bytes += bytes;
-        if self.live_bytes > self.report.peak_requested_bytes {
-            self.report.peak_requested_bytes = self.live_bytes;
-            self.report.peak_reserved_bytes = self.allocator.peak_reserved()?;
-        }
-        Ok(true)
-    }
-
-    fn use_on(&mut self, slot: usize, user: usize) -> Result {
-        let Some(live) = self.blocks[slot].as_mut().filter(|live| live.stream != user) else { return Ok(()) };
-        let filled = match &live.filled {
-            Some(event) => event,
-            None => live.filled.insert(self.streams[live.stream].record()?),
-        };
-        self.streams[user].wait(filled)?;
-        if !live.users.contains(&user) {
-            live.users.push(user);
-        }
-        self.bench.kernels.check(&self.streams[user], live.region, live.seed, &self.tallies[user])
-    }
-
-    fn free(&mut self, slot: usize) -> Result {
-        if let Some(live) = &self.blocks[slot] {
-            self.bench.kernels.check(
-                &self.streams[live.stream],
-                live.region,
-                live.seed,
-                &self.tallies[live.stream],
-            )?;
-        }
-        let Some(Live { block, region, stream, users, .. }) = self.blocks[slot].take() else { return Ok(()) };
-        self.live_bytes -= region.bytes;
-        self.report.verified_blocks += 1;
-        let start = Instant::now();
-        self.allocator.free(block, stream, &users).map(|()| self.in_allocator += start.elapsed())
-    }
-
-    /// Pools, graphs, pins and fences have no counterpart in the driver's allocators, so nobody gets them.
-    fn play(&mut self, rows: &[Row], limit: Duration) -> Result<Ending> {
-        let start = Instant::now();
-        for &Row { line, op, .. } in rows {
-            if start.elapsed() >= limit {
-                return Ok(Ending::OutOfTime);
-            }
-            match op {
-                Op::Alloc { block, bytes: bytes @ 1.., stream, .. } => {
-                    let fitted = self.allocate(block.index(), bytes, stream.index())?;
-                    if !fitted {
-                        return Ok(Ending::OutOfMemory { line });
-                    }
-                }
-                Op::Free { block, .. } => self.free(block.index())?,
-                Op::Use { block, stream, .. } | Op::FinishOn { block, stream, .. } => {
-                    self.use_on(block.index(), stream.index())?
-                }
-                Op::Sync { stream: Some(stream), .. } => self.streams[stream.index()].synchronize()?,
-                Op::Sync { stream: None, .. } | Op::Step => self.bench.device.synchronize()?,
-                Op::EmptyCache => self.allocator.trim()?,
-                _ => {}
-            }
-            self.report.rows += 1;
-        }
-        Ok(Ending::Completed)
-    }
-
-    fn finish(&mut self) -> Result {
-        (0..self.blocks.len()).try_for_each(|slot| self.free(slot))?;
-        for (tally, stream) in self.tallies.iter().zip(self.streams) {
-            self.report.wrong_words += tally.read(stream)?;
-        }
-        self.report.peak_reserved_bytes = self.allocator.peak_reserved()?;
-        Ok(())
+/// The trace that was given, or else the built-in one at a little under `budget` bytes.
+fn trace(options: &Options, budget: u64) -> Result<Cow<'_, Trace>> {
+    match &options.trace {
+        Some(trace) => Ok(Cow::Borrowed(trace)),
+        None => synthetic::trace(budget).map(Cow::Owned).map_err(|error| Error::Wrong(error.to_string())),
     }
 }
 
-/// The streams and the time that each allocator gets.
-pub struct Course<'a> {
-    pub bench: &'a Bench<'a>,
-    pub trace: &'a Trace,
-    pub streams: &'a [Stream<'a>],
-    pub limit: Duration,
+pub fn on_gpu(bench: &Bench, options: &Options) -> Result<Vec<Replay>> {
+    let trace = &trace(options, bench.info.free_bytes / 2)?;
+    let streams = &(0..trace.stream_slots()).map(|_| bench.device.stream()).collect::<Result<Vec<_>>>()?;
+    let course = Course { bench, trace, streams, limit: options.replay_limit };
+    Ok(vec![
+        heap::run(&course, options.config.clone()),
+        course.run("cuMemAllocAsync", || StreamOrdered::new(bench, streams)),
+        course.run("cuMemAlloc", || Malloc::new(bench.device)),
+    ])
 }
 
-impl Course<'_> {
-    pub fn run<A: Allocator>(&self, name: &str, make: impl FnOnce() -> Result<A>) -> Replay {
-        let mut report = Replay { allocator: name.into(), ..Replay::default() };
-        report.ending = self.try_run(make, &mut report).unwrap_or_else(|error| match error {
-            Error::NotApplicable(reason) => Ending::Skipped { reason },
-            error => Ending::Failed { reason: error.to_string() },
-        });
-        report
+/// With no GPU: `vmheap replay` on the host driver, which stamps each block rather than filling it.
+pub fn on_host(options: &Options) -> Result<Replay> {
+    let trace = &trace(options, HOST_BUDGET)?;
+    let (start, mut report) =
+        (Instant::now(), Replay { allocator: "vmheap (host)".into(), ..Replay::default() });
+    match vmheap_trace::Replay::host(options.config.clone())
+        .run_observed(trace, |progress| report.rows = progress.rows_done as u64)
+    {
+        Ok(outcome) => {
+            report.ending =
+                outcome.oom.map_or(Ending::Completed, |oom| Ending::OutOfMemory { line: oom.line });
+            report.peak_requested_bytes = outcome.peak_requested_bytes;
+            report.peak_reserved_bytes = outcome.peak_reserved_bytes;
+            report.verified_blocks = outcome.verified_blocks;
+        }
+        Err(error) => report.ending = Ending::Failed { reason: error.to_string() },
     }
-
-    fn try_run<A: Allocator>(&self, make: impl FnOnce() -> Result<A>, report: &mut Replay) -> Result<Ending> {
-        let &Self { bench, trace, streams, limit } = self;
-        let tallies = streams.iter().map(|_| bench.tally()).collect::<Result<_>>()?;
-        let blocks = std::iter::repeat_with(|| None).take(trace.block_slots()).collect();
-        let mut player = Player {
-            bench,
-            streams,
-            tallies,
-            blocks,
-            allocator: make()?,
-            live_bytes: 0,
-            in_allocator: Duration::ZERO,
-            report,
-        };
-        let start = Instant::now();
-        let ending = player.play(trace.rows(), limit).and_then(|ending| player.finish().map(|()| ending));
-        // After a failure, blocks are dropped with their uses undeclared.
-        let drained = bench.device.synchronize();
-        player.report.seconds = start.elapsed().as_secs_f64();
-        player.report.seconds_in_allocator = Some(player.in_allocator.as_secs_f64());
-        ending.and_then(|ending| drained.map(|()| ending))
-    }
+    Ok(Replay { seconds: start.elapsed().as_secs_f64(), ..report })
 }

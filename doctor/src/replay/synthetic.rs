@@ -1,8 +1,8 @@
 //! A made-up training run, so that the doctor needs no file.
 
-use std::fmt::Write;
+use std::error::Error;
 
-use vmheap_trace::{ReadError, Trace};
+use vmheap_trace::{Entry, RowWriter, Trace};
 
 const LAYERS: u64 = 16;
 /// Each step's sequence length, in sixteenths of the longest. Lengths that rise by fits leave holes that are
@@ -12,38 +12,31 @@ const SIDE_STREAM: u64 = 1;
 
 #[derive(Default)]
 struct Script {
-    csv: String,
+    entries: Vec<Entry>,
     blocks: u64,
 }
 
 impl Script {
-    fn row(&mut self, row: std::fmt::Arguments) {
-        // Writing to a string cannot fail.
-        let _ = writeln!(self.csv, "{row}");
-    }
-
     fn alloc(&mut self, bytes: u64, stream: u64) -> u64 {
         self.blocks += 1;
-        let id = self.blocks;
-        self.row(format_args!("alloc,{id},{},{stream},", bytes.next_multiple_of(4)));
-        id
+        self.entries.push(Entry::alloc(self.blocks, bytes.next_multiple_of(4), stream));
+        self.blocks
     }
 
-    fn free(&mut self, id: u64) {
-        self.row(format_args!("free,{id},,,"));
+    fn free(&mut self, block: u64) {
+        self.entries.push(Entry::Free { block });
     }
 
-    fn use_on(&mut self, id: u64, stream: u64) {
-        self.row(format_args!("use,{id},,{stream},"));
+    fn use_on(&mut self, block: u64, stream: u64) {
+        self.entries.push(Entry::Use { block, stream });
     }
 }
 
 /// Weights, activations that vary in length, temporaries, and gradients that a second stream reads. Its peak
 /// is a little under `budget` bytes.
-pub fn synthetic(budget: u64) -> Result<Trace, ReadError> {
+pub fn trace(budget: u64) -> Result<Trace, Box<dyn Error>> {
     let unit = budget / (LAYERS * 8);
     let mut script = Script::default();
-    script.row(format_args!("op,id,bytes,stream,batch"));
     for layer in 0..LAYERS {
         script.alloc(unit + layer * 4096, 0);
         script.alloc(4096, 0);
@@ -69,7 +62,9 @@ pub fn synthetic(budget: u64) -> Result<Trace, ReadError> {
         if logs.len() > 3 {
             script.free(logs.remove(0));
         }
-        script.row(format_args!("step,,,,"));
+        script.entries.push(Entry::Step);
     }
-    Trace::read(script.csv.as_bytes())
+    let mut csv = RowWriter::new(Vec::new())?;
+    script.entries.into_iter().try_for_each(|entry| csv.write(entry))?;
+    Ok(Trace::read(csv.into_inner().as_slice())?)
 }
