@@ -3,12 +3,10 @@
 //! This crate is internal to the `vmheap` command, and may change in any release. What stays is
 //! `vmheap doctor` and its JSON report.
 //!
-//! ```
-//! let mut options = vmheap_doctor::Options::default();
-//! options.trace = Some(vmheap_trace::Trace::read("op,id,bytes\nalloc,1,4096\n".as_bytes())?);
-//! let report = vmheap_doctor::examine(&options, |stage, _| eprintln!("{stage}"));
+//! ```no_run
+//! // This takes the GPU for minutes.
+//! let report = vmheap_doctor::examine(&vmheap_doctor::Options::default(), |stage, _| eprintln!("{stage}"));
 //! assert!(report.is_healthy(), "{report}");
-//! # Ok::<(), vmheap_trace::ReadError>(())
 //! ```
 
 #![deny(unsafe_code)]
