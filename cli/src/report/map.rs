@@ -4,12 +4,12 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 use vmheap::{ArenaSnapshot, SpanState};
-use vmheap_trace::MemoryState;
+use vmheap_trace::unstable::MemoryState;
 
 use crate::words::size;
 
 /// The page draws this many cells in a row.
-pub(super) const ROW: usize = 512;
+const ROW: usize = 512;
 /// A cell shows each state's share in sixteenths.
 const LEVELS: u128 = 16;
 

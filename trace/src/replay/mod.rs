@@ -1,19 +1,25 @@
 //! Runs a trace against a heap, as operator code would.
 
+mod error;
+mod memory;
 mod outcome;
 mod player;
 mod stamps;
+mod verifier;
 
 use rustix::time::{ClockId, clock_gettime};
 use vmheap::{Backend, Config, Heap};
 
-pub use self::outcome::{BatchOutcome, Failure, Outcome, ReplayError};
-use self::player::{Care, Player, Stop};
+pub use self::error::ReplayError;
+use self::error::Stop;
+pub use self::outcome::{BatchOutcome, Failure, Outcome};
+use self::player::{Care, Player};
 use crate::{Op, Trace};
 
 /// How many passes [`Replay::time`] takes the best of.
 const TIMED_PASSES: usize = 5;
 const CAPACITY_STEP: u64 = 2 << 20;
+const PRE_ALLOC_FLAG: &str = "FLAGS_vmm_pre_alloc_in_mb";
 
 /// A way to run traces. It reads no environment variable, so a test gives the same result anywhere.
 ///
@@ -113,12 +119,13 @@ impl Replay {
             observe(Progress { rows_done, heap: &heap });
         }
         let (stats, work) = (heap.stats(), heap.work());
-        player.verify_all().map_err(|stop| stop.at(trace.rows().last().map_or(0, |row| row.line)))?;
+        let last_line = trace.rows().last().map_or(0, |row| row.line);
+        let verified_blocks = player.verify_rest().map_err(|stop| stop.at(last_line))?;
         Ok(Outcome {
             peak_requested_bytes: stats.requested.peak,
             peak_reserved_bytes: stats.reserved.peak,
             final_reserved_bytes: stats.reserved.current,
-            verified_blocks: player.verified_blocks,
+            verified_blocks,
             batches: std::mem::take(&mut player.batches),
             work,
             work_second_half: halfway.filter(|_| oom.is_none()).map(|halfway| work.since(&halfway)),
@@ -156,16 +163,19 @@ impl Replay {
     ///
     /// A larger device can fail where a smaller one fits, so the search climbs from the trace's peak and
     /// does not bisect. Its step is 2 MiB, or a sixteenth of the way climbed if that is more.
+    /// A setting that no device could allow is an error, as it is for [`run`](Self::run).
     pub fn min_capacity(&self, trace: &Trace) -> Result<Option<u64>, ReplayError> {
-        let least =
-            trace.peak_requested_bytes().max(self.config.pre_alloc).max(self.config.chunk_size.unwrap_or(1));
+        let chunk = self.config.chunk_size.unwrap_or(0);
+        let least = trace.peak_requested_bytes().max(self.config.pre_alloc).max(chunk).max(1);
         let Some(start) = least.checked_next_multiple_of(CAPACITY_STEP) else { return Ok(None) };
         let mut capacity = start;
         while self.config.memory_limit.is_none_or(|limit| capacity <= limit) {
             match Self::sim(self.config.clone().with_capacity(capacity)).movable(self.movable).run(trace) {
                 Ok(outcome) if outcome.oom.is_none() => return Ok(Some(capacity)),
                 Err(ReplayError::Setup(vmheap::Error::Config(error))) if error.name == "capacity" => break,
-                Err(ReplayError::Setup(vmheap::Error::Config(_))) | Ok(_) => {}
+                // Only whole chunks are pre-allocated, so that may take a larger device.
+                Err(ReplayError::Setup(vmheap::Error::Config(error))) if error.name == PRE_ALLOC_FLAG => {}
+                Ok(_) => {}
                 Err(error) => return Err(error),
             }
             capacity += ((capacity - start) / 16 / CAPACITY_STEP).max(1) * CAPACITY_STEP;
