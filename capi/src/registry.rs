@@ -38,6 +38,12 @@ macro_rules! registry {
             $($name: HashMap<usize, $object>,)*
         }
 
+        impl Registry {
+            fn shrink(&mut self) {
+                $(self.$name.shrink_to_fit();)*
+            }
+        }
+
         $(impl Kind for $kind {
             type Object = $object;
             const NAME: &str = stringify!($name);
@@ -109,5 +115,11 @@ pub(crate) fn get<K: Kind<Object: Clone>>(handle: *const K) -> Result<K::Object>
 }
 
 pub(crate) fn take<K: Kind>(handle: *const K) -> Result<K::Object> {
-    K::table(&mut lock()).remove(&handle.addr()).ok_or_else(|| unknown(handle))
+    let mut registry = lock();
+    let object = K::table(&mut registry).remove(&handle.addr()).ok_or_else(|| unknown(handle))?;
+    // A map points into the middle of its memory, so a leak checker would report even an empty one as lost.
+    if registry.heap.is_empty() {
+        registry.shrink();
+    }
+    Ok(object)
 }
