@@ -25,7 +25,7 @@ int main(int argc, char **argv) {
     vmheap_options options = {.backend = on_gpu ? VMHEAP_BACKEND_CUDA : VMHEAP_BACKEND_HOST, .capacity = 256 * MIB};
     vmheap_heap *heap;
     vmheap_stream *side;
-    check(vmheap_heap_create(&options, &heap));
+    check(vmheap_heap_create(&options, sizeof options, &heap));
     check(vmheap_stream_create(heap, &side));
 
     uint64_t quarters[4] = {64 * MIB, 64 * MIB, 64 * MIB, 64 * MIB};
@@ -39,7 +39,7 @@ int main(int argc, char **argv) {
     // Allocation would make room by itself. Asking first chooses when to pay.
     uint64_t half = 128 * MIB;
     vmheap_compaction report;
-    check(vmheap_compact_for(heap, NULL, &half, 1, &report));
+    check(vmheap_compact_for(heap, NULL, &half, 1, &report, sizeof report));
     printf("largest free span: %" PRIu64 " MiB\n", report.largest_free_after / MIB);
 
     // A block is memory with a handle, for another library to own.
@@ -53,7 +53,7 @@ int main(int argc, char **argv) {
     }
 
     vmheap_stats stats;
-    check(vmheap_get_stats(heap, &stats));
+    check(vmheap_get_stats(heap, &stats, sizeof stats));
     printf("allocated %" PRIu64 " MiB, reserved %" PRIu64 " MiB\n", stats.allocated.current / MIB,
            stats.reserved.peak / MIB);
     if (vmheap_alloc(heap, NULL, MIB, &pointer) == VMHEAP_OUT_OF_MEMORY) puts(vmheap_last_error());

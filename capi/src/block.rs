@@ -4,9 +4,10 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use crate::arguments::answer;
 use crate::heap::{on, vmheap_heap};
 use crate::registry;
-use crate::status::{answer, run, vmheap_status};
+use crate::status::{run, vmheap_status};
 use crate::stream::vmheap_stream;
 
 /// Memory owned through a handle, which keeps the heap's memory alive even past `vmheap_heap_destroy`.

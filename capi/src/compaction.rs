@@ -2,12 +2,13 @@
 
 use std::mem::MaybeUninit;
 
-use vmheap::Compaction;
+use vmheap::{Compaction, Prediction};
 
+use crate::arguments::{Growing, answer, answer_struct, size_list};
 use crate::heap::{heap_of, on, vmheap_heap};
 use crate::registry;
 use crate::stats::vmheap_work;
-use crate::status::{answer, run, size_list, vmheap_status};
+use crate::status::{run, vmheap_status};
 use crate::stream::vmheap_stream;
 
 /// Holds off compaction.
@@ -18,12 +19,28 @@ pub struct vmheap_guard;
 pub struct vmheap_prediction {
     /// The answer.
     pub needs_compact: bool,
-    /// The rule that gave it, from 0 to 6.
+    /// The number of the rule that gave it, as in the operator guide.
     pub rule: u32,
     /// The rounded total requested.
     pub requested_bytes: u64,
     /// The stream's largest free span.
     pub largest_free_bytes: u64,
+}
+
+impl Growing for vmheap_prediction {
+    const NAME: &str = "vmheap_prediction";
+    const FIRST_SIZE: usize = 24;
+}
+
+impl From<Prediction> for vmheap_prediction {
+    fn from(prediction: Prediction) -> Self {
+        Self {
+            needs_compact: prediction.needs_compact,
+            rule: prediction.rule.number().into(),
+            requested_bytes: prediction.requested_bytes,
+            largest_free_bytes: prediction.largest_free_bytes,
+        }
+    }
 }
 
 /// What making room did.
@@ -45,6 +62,11 @@ pub struct vmheap_compaction {
     pub work: vmheap_work,
 }
 
+impl Growing for vmheap_compaction {
+    const NAME: &str = "vmheap_compaction";
+    const FIRST_SIZE: usize = 120;
+}
+
 impl From<Compaction> for vmheap_compaction {
     fn from(report: Compaction) -> Self {
         Self {
@@ -63,26 +85,23 @@ impl From<Compaction> for vmheap_compaction {
 /// only chooses when to pay.
 ///
 /// # Safety
-/// `sizes` has `count` elements.
+/// `sizes` has `count` elements, and `prediction` has `prediction_size` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vmheap_predict(
     heap: *mut vmheap_heap,
     stream: *mut vmheap_stream,
     sizes: *const u64,
     count: usize,
-    prediction: Option<&mut MaybeUninit<vmheap_prediction>>,
+    prediction: *mut vmheap_prediction,
+    prediction_size: usize,
 ) -> vmheap_status {
-    answer(prediction, || {
-        // SAFETY: the caller vouches for the array.
-        let sizes = unsafe { size_list(sizes, count) }?;
-        let found = on(heap, stream, |on| Ok(on.predict(sizes)))?;
-        Ok(vmheap_prediction {
-            needs_compact: found.needs_compact,
-            rule: found.rule.number().into(),
-            requested_bytes: found.requested_bytes,
-            largest_free_bytes: found.largest_free_bytes,
+    // SAFETY: the caller vouches for the array and the struct.
+    unsafe {
+        answer_struct(prediction, prediction_size, || {
+            let sizes = size_list(sizes, count)?;
+            on(heap, stream, |on| Ok(on.predict(sizes).into()))
         })
-    })
+    }
 }
 
 /// Whether allocating `sizes` in order would find a free span every time. It changes nothing.
@@ -107,30 +126,38 @@ pub unsafe extern "C" fn vmheap_try_alloc_batch(
 /// Makes room for `sizes` now. If there is none to be made, the call succeeds and `fits` is false.
 ///
 /// # Safety
-/// `sizes` has `count` elements.
+/// `sizes` has `count` elements, and `report` has `report_size` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vmheap_compact_for(
     heap: *mut vmheap_heap,
     stream: *mut vmheap_stream,
     sizes: *const u64,
     count: usize,
-    report: Option<&mut MaybeUninit<vmheap_compaction>>,
+    report: *mut vmheap_compaction,
+    report_size: usize,
 ) -> vmheap_status {
-    answer(report, || {
-        // SAFETY: the caller vouches for the array.
-        let sizes = unsafe { size_list(sizes, count) }?;
-        on(heap, stream, |on| on.compact_for(sizes)).map(Into::into)
-    })
+    // SAFETY: the caller vouches for the array and the struct.
+    unsafe {
+        answer_struct(report, report_size, || {
+            let sizes = size_list(sizes, count)?;
+            on(heap, stream, |on| on.compact_for(sizes)).map(Into::into)
+        })
+    }
 }
 
 /// Gathers as much free memory as it can into one span, without growing.
+///
+/// # Safety
+/// `report` has `report_size` bytes.
 #[unsafe(no_mangle)]
-pub extern "C" fn vmheap_compact(
+pub unsafe extern "C" fn vmheap_compact(
     heap: *mut vmheap_heap,
     stream: *mut vmheap_stream,
-    report: Option<&mut MaybeUninit<vmheap_compaction>>,
+    report: *mut vmheap_compaction,
+    report_size: usize,
 ) -> vmheap_status {
-    answer(report, || on(heap, stream, |on| on.compact()).map(Into::into))
+    // SAFETY: the caller vouches for the struct.
+    unsafe { answer_struct(report, report_size, || on(heap, stream, |on| on.compact()).map(Into::into)) }
 }
 
 /// The largest request that would succeed now, by any route.

@@ -6,33 +6,34 @@ use std::mem::MaybeUninit;
 use vmheap::{Event, EventKind};
 
 use self::vmheap_event_kind::*;
+use crate::arguments::answer;
 use crate::heap::{heap_of, vmheap_heap};
 use crate::registry;
-use crate::status::{Failure, answer, run, vmheap_status};
+use crate::status::{Failure, run, vmheap_status};
 
 /// Keeps a function listening.
 pub struct vmheap_listener;
 
-/// What happened.
-#[repr(C)]
+/// What happened. Ignore a kind that you do not know.
+#[repr(u32)]
 pub enum vmheap_event_kind {
     /// A block was allocated.
-    VMHEAP_EVENT_ALLOCATE,
+    VMHEAP_EVENT_ALLOCATE = 0,
     /// A block was freed.
-    VMHEAP_EVENT_FREE,
+    VMHEAP_EVENT_FREE = 1,
     /// A freed block's memory can be used again: at once, or when its streams and graphs are done.
-    VMHEAP_EVENT_REUSABLE,
+    VMHEAP_EVENT_REUSABLE = 2,
     /// A chunk of physical memory was taken from the driver.
-    VMHEAP_EVENT_RESERVE,
+    VMHEAP_EVENT_RESERVE = 3,
     /// A chunk was given back.
-    VMHEAP_EVENT_RELEASE,
+    VMHEAP_EVENT_RELEASE = 4,
     /// A chunk was mapped at an address. For a time it may have several.
-    VMHEAP_EVENT_MAP,
+    VMHEAP_EVENT_MAP = 5,
     /// A chunk was unmapped from an address.
-    VMHEAP_EVENT_UNMAP,
+    VMHEAP_EVENT_UNMAP = 6,
 }
 
-/// Something that happened in a heap.
+/// Something that happened in a heap. It is valid only during the call that it is passed to.
 #[repr(C)]
 pub struct vmheap_event {
     /// What.
@@ -84,7 +85,8 @@ pub extern "C" fn vmheap_listen(
     })
 }
 
-/// Ends the listening. Another thread that is in a call to the heap may still deliver earlier events.
+/// Ends the listening. Another thread that is in a call to the heap may still deliver earlier events, so
+/// keep the `context` until such calls have returned.
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_listener_destroy(listener: *mut vmheap_listener) -> vmheap_status {
     run(|| registry::take(listener).map(drop))

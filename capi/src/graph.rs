@@ -4,11 +4,12 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use crate::arguments::answer;
 use crate::heap::{on, vmheap_heap};
 use crate::memory::block_at;
 use crate::pool::vmheap_pool;
 use crate::registry;
-use crate::status::{answer, run, vmheap_status};
+use crate::status::{run, vmheap_status};
 use crate::stream::vmheap_stream;
 
 /// An announced capture. While one is open, the heap only grows.

@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use vmheap::{Block, Config, Error, Heap, On, Stream};
 use vmheap_trace::Recorder;
 
+use crate::arguments::{Growing, answer, read_struct};
 use crate::registry;
-use crate::status::{Failure, Result, answer, run, vmheap_status};
+use crate::status::{Result, run, vmheap_status};
 use crate::stream::vmheap_stream;
 
 /// The memory of one device.
@@ -29,19 +30,27 @@ pub const VMHEAP_BACKEND_HOST: u32 = 1;
 /// No memory behind the addresses. It decides as the host backend does.
 pub const VMHEAP_BACKEND_SIM: u32 = 2;
 
+/// The program may use a block on the default stream without saying so, as PyTorch's FSDP2 does.
+pub const VMHEAP_UNDECLARED_USES: u64 = 1;
+
 /// What to make a heap on. All zeros is GPU 0, with its legacy stream as the default.
 #[repr(C)]
 pub struct vmheap_options {
     /// One of `VMHEAP_BACKEND_*`.
     pub backend: u32,
-    /// The GPU's number, unless `default_stream` says it.
+    /// The GPU's number. It is ignored if there is a `default_stream`, and by the other backends.
     pub device: u32,
-    /// On a GPU, the heap's default stream. Null is the legacy stream.
+    /// On a GPU, the heap's default stream. Null is the legacy stream, and the other backends' only choice.
     pub default_stream: *const vmheap_stream,
     /// Bytes that the heap may reserve. 0 is the whole GPU, or 80 GiB on the other backends.
     pub capacity: u64,
-    /// The program may use a block on the default stream without saying so, as PyTorch's FSDP2 does.
-    pub undeclared_uses: bool,
+    /// Bits that turn features on: 0, or `VMHEAP_UNDECLARED_USES`.
+    pub features: u64,
+}
+
+impl Growing for vmheap_options {
+    const NAME: &str = "vmheap_options";
+    const FIRST_SIZE: usize = 32;
 }
 
 pub(crate) fn heap_of(heap: *const vmheap_heap) -> Result<Heap> {
@@ -73,10 +82,14 @@ fn print_warnings() {
 }
 
 fn create(options: &vmheap_options) -> Result<Heap> {
+    if options.features & !VMHEAP_UNDECLARED_USES != 0 {
+        let message = format!("the options' features, {:#x}, include unknown bits", options.features);
+        return Err(Error::InvalidArgument(message).into());
+    }
     print_warnings();
     let mut config = Config::from_env().map_err(Error::from)?;
     config.capacity = Some(options.capacity).filter(|&bytes| bytes > 0);
-    config.undeclared_uses = options.undeclared_uses;
+    config.undeclared_uses = options.features & VMHEAP_UNDECLARED_USES != 0;
     Ok(match (options.backend, options.default_stream.is_null()) {
         (VMHEAP_BACKEND_CUDA, true) => Heap::cuda(Stream::cuda_legacy(options.device)?, config),
         (VMHEAP_BACKEND_CUDA, false) => Heap::cuda(registry::get(options.default_stream)?, config),
@@ -88,13 +101,18 @@ fn create(options: &vmheap_options) -> Result<Heap> {
 }
 
 /// Makes a heap, tuned by the `FLAGS_*` variables.
+///
+/// # Safety
+/// `options` has `options_size` bytes.
 #[unsafe(no_mangle)]
-pub extern "C" fn vmheap_heap_create(
-    options: Option<&vmheap_options>,
+pub unsafe extern "C" fn vmheap_heap_create(
+    options: *const vmheap_options,
+    options_size: usize,
     heap: Option<&mut MaybeUninit<*mut vmheap_heap>>,
 ) -> vmheap_status {
     answer(heap, || {
-        let heap = create(options.ok_or_else(|| Failure::null("pointer to the options"))?)?;
+        // SAFETY: the caller vouches for the bytes, and the options are only numbers and a handle.
+        let heap = create(&unsafe { read_struct(options, options_size) }?)?;
         let recorder = Recorder::if_configured(&heap)?;
         Ok(registry::add(HeapEntry { heap, pointers: HashMap::default(), _recorder: recorder }))
     })
@@ -115,7 +133,8 @@ pub extern "C" fn vmheap_trim(
     answer(released, || Ok(heap_of(heap)?.trim()?))
 }
 
-/// Caps the capacity at a fraction of the device, from 0 to 1.
+/// Caps the capacity at a fraction of the device, from 0 to 1. Memory that is already reserved stays so
+/// until `vmheap_trim`.
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_set_memory_fraction(heap: *mut vmheap_heap, fraction: f64) -> vmheap_status {
     run(|| Ok(heap_of(heap)?.set_memory_fraction(fraction)?))
@@ -136,7 +155,14 @@ pub extern "C" fn vmheap_allow_peer(heap: *mut vmheap_heap, peer: u32) -> vmheap
     run(|| Ok(heap_of(heap)?.allow_peer(peer)?))
 }
 
-/// Recounts the heap's books.
+/// Says that a training step or a request has ended. Recorders note it, and if steps repeat and keep
+/// remapping, the heap starts each from the same layout so that they stop calling the driver.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_mark_step(heap: *mut vmheap_heap) -> vmheap_status {
+    run(|| heap_of(heap).map(|heap| heap.mark_step()))
+}
+
+/// Recounts the heap's books. If they are wrong, that is `VMHEAP_INTERNAL_ERROR`.
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_validate(heap: *mut vmheap_heap) -> vmheap_status {
     run(|| Ok(heap_of(heap)?.validate()?))

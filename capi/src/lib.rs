@@ -2,9 +2,11 @@
 //!
 //! Every export runs inside `status::run`, which turns errors and panics into a status and a message.
 //! No handle is ever followed as a pointer: each is looked up in the `registry`.
+//! What may be added without breaking compiled programs is in `docs/c-api.md`, under Compatibility.
 
 #![allow(non_camel_case_types, reason = "the types have their C names")]
 
+mod arguments;
 mod block;
 mod compaction;
 mod events;
@@ -18,3 +20,4 @@ mod spans;
 mod stats;
 mod status;
 mod stream;
+mod version;

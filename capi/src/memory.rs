@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use vmheap::Block;
 
+use crate::arguments::{answer, size_list};
 use crate::heap::{on, vmheap_heap};
 use crate::registry;
 use crate::status::vmheap_status::VMHEAP_UNKNOWN_POINTER;
-use crate::status::{Failure, Result, answer, run, size_list, vmheap_status};
+use crate::status::{Failure, Result, run, vmheap_status};
 use crate::stream::vmheap_stream;
 
 /// Keeps the block until C frees its address.

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use vmheap::{Pool, Sleep};
 
+use crate::arguments::answer;
 use crate::heap::{heap_of, on, vmheap_heap};
 use crate::memory::hand_over;
 use crate::registry;
-use crate::status::{answer, run, vmheap_status};
+use crate::status::{run, vmheap_status};
 use crate::stream::vmheap_stream;
 
 /// Addresses of their own, sharing a heap's capacity.

@@ -6,10 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 
 use vmheap_trace::{RecordError, Recorder};
 
+use crate::arguments::answer;
 use crate::heap::{heap_of, vmheap_heap};
 use crate::registry;
 use crate::status::vmheap_status::VMHEAP_IO_ERROR;
-use crate::status::{Failure, answer, run, vmheap_status};
+use crate::status::{Failure, run, vmheap_status};
 
 /// Writes a heap's calls to a file that `vmheap replay` can run.
 pub struct vmheap_recorder;
@@ -64,10 +65,4 @@ pub extern "C" fn vmheap_recorder_path(
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_recorder_finish(recorder: *mut vmheap_recorder) -> vmheap_status {
     run(|| Ok(registry::take(recorder)?.recorder.finish().map(drop)?))
-}
-
-/// Tells recorders that a training step or a request has ended.
-#[unsafe(no_mangle)]
-pub extern "C" fn vmheap_mark_step(heap: *mut vmheap_heap) -> vmheap_status {
-    run(|| heap_of(heap).map(|heap| heap.mark_step()))
 }

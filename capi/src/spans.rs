@@ -8,18 +8,18 @@ use self::vmheap_span_state::*;
 use crate::heap::{heap_of, vmheap_heap};
 use crate::status::{Failure, run, vmheap_status};
 
-/// What a span's bytes are.
-#[repr(C)]
+/// What a span's bytes are. Take a state that you do not know as neither live nor free.
+#[repr(u32)]
 pub enum vmheap_span_state {
     /// A block.
-    VMHEAP_SPAN_LIVE,
+    VMHEAP_SPAN_LIVE = 0,
     /// Freed, but perhaps still in use by another stream or a graph.
-    VMHEAP_SPAN_AWAITING,
+    VMHEAP_SPAN_AWAITING = 1,
     /// Ready for its stream.
-    VMHEAP_SPAN_FREE,
+    VMHEAP_SPAN_FREE = 2,
 }
 
-/// A run of bytes in one state.
+/// A run of bytes in one state. It is valid only during the call that it is passed to.
 #[repr(C)]
 pub struct vmheap_span {
     /// Its first address.

@@ -2,12 +2,13 @@
 
 use std::mem::MaybeUninit;
 
-use vmheap::{Usage, Work};
+use vmheap::{Stats, Usage, Work};
 
+use crate::arguments::{Growing, answer, answer_struct};
 use crate::heap::{heap_of, vmheap_heap};
-use crate::status::{answer, run, vmheap_status};
+use crate::status::{run, vmheap_status};
 
-/// A number of bytes.
+/// A number of bytes. It is part of other structs, so it never grows.
 #[repr(C)]
 pub struct vmheap_usage {
     /// Now.
@@ -35,7 +36,12 @@ pub struct vmheap_stats {
     pub failures: u64,
 }
 
-/// Driver work.
+impl Growing for vmheap_stats {
+    const NAME: &str = "vmheap_stats";
+    const FIRST_SIZE: usize = 88;
+}
+
+/// Driver work. It is part of another struct, so it never grows.
 #[repr(C)]
 pub struct vmheap_work {
     /// Chunks created.
@@ -64,6 +70,20 @@ impl From<Usage> for vmheap_usage {
     }
 }
 
+impl From<Stats> for vmheap_stats {
+    fn from(stats: Stats) -> Self {
+        Self {
+            requested: stats.requested.into(),
+            allocated: stats.allocated.into(),
+            active: stats.active.into(),
+            reserved: stats.reserved.into(),
+            allocations: stats.allocations,
+            frees: stats.frees,
+            failures: stats.failures,
+        }
+    }
+}
+
 impl From<Work> for vmheap_work {
     fn from(work: Work) -> Self {
         Self {
@@ -81,23 +101,17 @@ impl From<Work> for vmheap_work {
 }
 
 /// Reads the statistics, without waiting for the heap's lock.
+///
+/// # Safety
+/// `stats` has `stats_size` bytes.
 #[unsafe(no_mangle)]
-pub extern "C" fn vmheap_get_stats(
+pub unsafe extern "C" fn vmheap_get_stats(
     heap: *mut vmheap_heap,
-    stats: Option<&mut MaybeUninit<vmheap_stats>>,
+    stats: *mut vmheap_stats,
+    stats_size: usize,
 ) -> vmheap_status {
-    answer(stats, || {
-        let stats = heap_of(heap)?.stats();
-        Ok(vmheap_stats {
-            requested: stats.requested.into(),
-            allocated: stats.allocated.into(),
-            active: stats.active.into(),
-            reserved: stats.reserved.into(),
-            allocations: stats.allocations,
-            frees: stats.frees,
-            failures: stats.failures,
-        })
-    })
+    // SAFETY: the caller vouches for the struct.
+    unsafe { answer_struct(stats, stats_size, || Ok(heap_of(heap)?.stats().into())) }
 }
 
 /// The driver work done so far.

@@ -1,17 +1,16 @@
-//! What crosses the boundary: statuses, messages, results and arrays.
+//! How a call ends: its status, and the message of a failure.
 
 use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
-use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use vmheap::Error;
 
 use self::vmheap_status::*;
 
-/// How a call ended.
-#[repr(C)]
+/// How a call ended. Any value but `VMHEAP_OK`, known or not, is a failure.
+#[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum vmheap_status {
     /// It succeeded.
@@ -99,38 +98,11 @@ pub extern "C" fn vmheap_last_error() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// The library's version, such as "0.1.0".
-#[unsafe(no_mangle)]
-pub extern "C" fn vmheap_version() -> *const c_char {
-    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
-}
-
 /// Runs the body of an export.
 #[inline]
 pub(crate) fn run(body: impl FnOnce() -> Result<()>) -> vmheap_status {
     let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Failure::from_panic(panic)));
     result.map_or_else(Failure::report, |()| VMHEAP_OK)
-}
-
-/// Runs the body of an export that has a result, unless there is nowhere to put it.
-#[inline]
-pub(crate) fn answer<T>(out: Option<&mut MaybeUninit<T>>, body: impl FnOnce() -> Result<T>) -> vmheap_status {
-    run(|| {
-        let out = out.ok_or_else(|| Failure::null("pointer for the result"))?;
-        out.write(body()?);
-        Ok(())
-    })
-}
-
-/// # Safety
-/// `sizes` is null, or points to `count` sizes that stay as they are for `'a`.
-pub(crate) unsafe fn size_list<'a>(sizes: *const u64, count: usize) -> Result<&'a [u64]> {
-    match (count, sizes.is_null()) {
-        (0, _) => Ok(&[]),
-        (_, true) => Err(Failure::null("array of sizes")),
-        // SAFETY: the caller vouches for it.
-        (_, false) => Ok(unsafe { std::slice::from_raw_parts(sizes, count) }),
-    }
 }
 
 #[cfg(test)]

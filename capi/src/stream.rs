@@ -5,9 +5,10 @@ use std::mem::MaybeUninit;
 
 use vmheap::Stream;
 
+use crate::arguments::answer;
 use crate::heap::{heap_of, vmheap_heap};
 use crate::registry;
-use crate::status::{answer, run, vmheap_status};
+use crate::status::{run, vmheap_status};
 
 /// A queue of device work. Make one for each CUDA stream; any heap may be given it.
 pub struct vmheap_stream;
@@ -25,7 +26,8 @@ pub extern "C" fn vmheap_stream_create(
 ///
 /// # Safety
 /// `cuda_stream` belongs to the device's primary context, and lives until `vmheap_stream_retire`. If
-/// `eager`, it need only live while it is passed to calls and until the last block used on it is freed.
+/// `eager`, it need only live while it is passed to calls, and while a block that has been on it is live or in
+/// a checkpoint.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vmheap_stream_adopt(
     device: u32,

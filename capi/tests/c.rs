@@ -6,9 +6,13 @@ use std::{env, fs};
 
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 
+/// Cargo builds the library beside this test.
+fn library_dir() -> PathBuf {
+    env::current_exe().unwrap().parent().unwrap().into()
+}
+
 fn compile(source: &str) -> PathBuf {
-    let test = env::current_exe().unwrap();
-    let libraries = test.parent().unwrap();
+    let libraries = &library_dir();
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(Path::new(source).file_stem().unwrap());
     let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
     cc.current_dir(CRATE).args(["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread"]);
@@ -53,4 +57,19 @@ fn the_example_joins_two_holes() {
 #[test]
 fn the_library_keeps_its_contract() {
     output_of(&compile("tests/contract.c"), &[]);
+}
+
+#[test]
+fn nothing_that_was_released_has_changed() {
+    output_of(&compile("tests/abi.c"), &[]);
+}
+
+#[test]
+fn the_library_exports_only_its_own_names() {
+    let mut nm = Command::new("nm");
+    let output =
+        nm.args(["-D", "--defined-only"]).arg(library_dir().join("libvmheap_c.so")).output().unwrap();
+    let symbols = String::from_utf8(output.stdout).unwrap();
+    assert!(symbols.contains(" T vmheap_alloc\n"), "{symbols}");
+    assert!(symbols.lines().all(|symbol| symbol.contains(" T vmheap_")), "{symbols}");
 }

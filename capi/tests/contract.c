@@ -24,13 +24,13 @@
 static vmheap_heap *new_heap(uint32_t backend) {
     vmheap_options options = {.backend = backend, .capacity = 64 * MIB};
     vmheap_heap *heap;
-    OK(vmheap_heap_create(&options, &heap));
+    OK(vmheap_heap_create(&options, sizeof options, &heap));
     return heap;
 }
 
 static vmheap_stats stats_of(vmheap_heap *heap) {
     vmheap_stats stats;
-    OK(vmheap_get_stats(heap, &stats));
+    OK(vmheap_get_stats(heap, &stats, sizeof stats));
     return stats;
 }
 
@@ -68,13 +68,29 @@ static void bad_pointers_are_errors(void) {
 static void bad_settings_are_named(void) {
     vmheap_options options = {.backend = 9};
     vmheap_heap *heap;
-    FAILS(vmheap_heap_create(NULL, &heap), VMHEAP_NULL_POINTER, "options");
-    FAILS(vmheap_heap_create(&options, &heap), VMHEAP_INVALID_ARGUMENT, "VMHEAP_BACKEND_");
+    FAILS(vmheap_heap_create(NULL, sizeof options, &heap), VMHEAP_NULL_POINTER, "options");
+    FAILS(vmheap_heap_create(&options, sizeof options, &heap), VMHEAP_INVALID_ARGUMENT, "VMHEAP_BACKEND_");
+    options = (vmheap_options){.backend = VMHEAP_BACKEND_SIM, .features = VMHEAP_UNDECLARED_USES << 1};
+    FAILS(vmheap_heap_create(&options, sizeof options, &heap), VMHEAP_INVALID_ARGUMENT, "unknown bits");
     options = (vmheap_options){.device = 5};
-    FAILS(vmheap_heap_create(&options, &heap), VMHEAP_UNAVAILABLE, "no GPU 5");
+    FAILS(vmheap_heap_create(&options, sizeof options, &heap), VMHEAP_UNAVAILABLE, "no GPU 5");
     setenv("FLAGS_vmm_remap", "maybe", 1);
-    FAILS(vmheap_heap_create(&options, &heap), VMHEAP_BAD_SETTING, "FLAGS_vmm_remap=maybe");
+    FAILS(vmheap_heap_create(&options, sizeof options, &heap), VMHEAP_BAD_SETTING, "FLAGS_vmm_remap=maybe");
     unsetenv("FLAGS_vmm_remap");
+}
+
+static void a_struct_of_the_wrong_size_is_left_alone(void) {
+    vmheap_heap *heap = new_heap(VMHEAP_BACKEND_SIM), *refused;
+    vmheap_options options[2] = {{.backend = VMHEAP_BACKEND_SIM}};
+    vmheap_stats stats[2] = {{.frees = 7}};
+    FAILS(vmheap_heap_create(options, sizeof(void *), &refused), VMHEAP_INVALID_ARGUMENT, "sizeof(vmheap_options)");
+    FAILS(vmheap_heap_create(options, sizeof options, &refused), VMHEAP_INVALID_ARGUMENT, "library older");
+    FAILS(vmheap_get_stats(heap, stats, sizeof(void *)), VMHEAP_INVALID_ARGUMENT, "sizeof(vmheap_stats)");
+    FAILS(vmheap_get_stats(heap, stats, sizeof stats), VMHEAP_INVALID_ARGUMENT, "library older");
+    FAILS(vmheap_get_stats(heap, NULL, sizeof *stats), VMHEAP_NULL_POINTER, "vmheap_stats");
+    EXPECT(stats[0].frees == 7);
+    EXPECT(vmheap_api_version() == VMHEAP_API_VERSION);
+    OK(vmheap_heap_destroy(heap));
 }
 
 static void a_block_outlives_its_heap(void) {
@@ -107,17 +123,17 @@ static void the_predictor_sees_holes(void) {
     vmheap_prediction prediction;
     vmheap_guard *guard;
     OK(vmheap_no_compact(heap, &guard));
-    OK(vmheap_predict(heap, NULL, &half, 1, &prediction));
+    OK(vmheap_predict(heap, NULL, &half, 1, &prediction, sizeof prediction));
     EXPECT(!prediction.needs_compact && prediction.rule == 0);
     OK(vmheap_guard_destroy(guard));
-    OK(vmheap_predict(heap, NULL, &half, 1, &prediction));
+    OK(vmheap_predict(heap, NULL, &half, 1, &prediction, sizeof prediction));
     EXPECT(prediction.needs_compact && prediction.rule == 4 && prediction.largest_free_bytes == 16 * MIB);
     OK(vmheap_available(heap, NULL, &available));
     EXPECT(available == half);
 
     bool fits;
     vmheap_compaction report;
-    OK(vmheap_compact(heap, NULL, &report));
+    OK(vmheap_compact(heap, NULL, &report, sizeof report));
     OK(vmheap_try_alloc_batch(heap, NULL, &half, 1, &fits));
     EXPECT(fits && report.work.remapped_bytes > 0 && report.reserved_after == 64 * MIB);
     OK(vmheap_heap_destroy(heap));
@@ -234,9 +250,11 @@ static void threads_share_a_heap_and_children_are_refused(void) {
         int status;
         if (fork() == 0) {
             alarm(30);
-            _exit(vmheap_alloc(heap, NULL, 1, &pointer));
+            // At an exit, a leak checker would count the parent's heap against the child.
+            if (vmheap_alloc(heap, NULL, 1, &pointer) == VMHEAP_WRONG_STATE) execlp("true", "true", (char *)NULL);
+            _exit(1);
         }
-        EXPECT(wait(&status) > 0 && WIFEXITED(status) && WEXITSTATUS(status) == VMHEAP_WRONG_STATE);
+        EXPECT(wait(&status) > 0 && WIFEXITED(status) && WEXITSTATUS(status) == 0);
     }
     for (int nth = 0; nth < 3; nth++) pthread_join(threads[nth], NULL);
     EXPECT(stats_of(heap).frees == 15000 && stats_of(heap).allocated.current == 0);
@@ -246,6 +264,7 @@ static void threads_share_a_heap_and_children_are_refused(void) {
 int main(void) {
     bad_pointers_are_errors();
     bad_settings_are_named();
+    a_struct_of_the_wrong_size_is_left_alone();
     a_block_outlives_its_heap();
     the_predictor_sees_holes();
     a_recorded_stream_holds_memory();

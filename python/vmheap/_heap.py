@@ -53,7 +53,7 @@ class Heap:
             device=unsigned(device, "a device", 32),
             capacity=unsigned(capacity or 0, "a capacity"),
         )
-        heap = cls(ask(Handle, "heap_create", ctypes.byref(options)))
+        heap = cls(ask(Handle, "heap_create", ctypes.byref(options), _library.size_of(options)))
         _destroy_with(heap, "heap_destroy", heap._handle)
         return heap
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ._errors import Error, OutOfMemoryError
+from ._reports import Work
 
 FOLDER = Path(__file__).parent
 PATH = FOLDER / "libvmheap_c.so"
@@ -26,7 +27,7 @@ class Options(ctypes.Structure):
         ("device", ctypes.c_uint32),
         ("default_stream", Handle),
         ("capacity", ctypes.c_uint64),
-        ("undeclared_uses", ctypes.c_bool),
+        ("features", ctypes.c_uint64),
     )
 
 
@@ -59,7 +60,15 @@ def ask_number(name: str, *arguments: object) -> int:
 
 
 def ask_report(report: type[_Report], name: str, *arguments: object) -> _Report:
-    return cast(_Report, _read(report, ask(struct_of(cast(Any, report)), name, *arguments)))
+    """Makes a call whose last parameters are a struct to fill in and, if that can grow, its size."""
+    result = struct_of(cast(Any, report))()
+    size = [] if report is Work else [size_of(result)]
+    call(name, *arguments, ctypes.byref(result), *size)
+    return cast(_Report, _read(report, result))
+
+
+def size_of(struct: ctypes.Structure) -> ctypes.c_size_t:
+    return ctypes.c_size_t(ctypes.sizeof(struct))
 
 
 @functools.cache

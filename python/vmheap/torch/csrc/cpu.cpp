@@ -44,9 +44,7 @@ struct CpuAllocator final : c10::Allocator {
 
 VMHEAP_EXPORT const char* vmheap_torch_install() {
     return for_python([] {
-        vmheap_options options{};
-        options.backend = VMHEAP_BACKEND_HOST;
-        heap = ask<vmheap_heap*>(vmheap_heap_create, &options);
+        heap = new_heap({.backend = VMHEAP_BACKEND_HOST});
         former = c10::GetCPUAllocator();
         watch_for_forks();
         c10::SetCPUAllocator(new CpuAllocator, 1);  // tensors may be freed until the process ends

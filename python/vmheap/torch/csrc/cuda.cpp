@@ -193,7 +193,7 @@ public:
         if (!used) return Statistics().read({}, {});
         auto work = ask<vmheap_work>(vmheap_get_work, used->heap);
         return tensors_.with_statistics(*used, [&](Statistics& statistics) {
-            return statistics.read(ask<vmheap_stats>(vmheap_get_stats, used->heap), work);
+            return statistics.read(stats_of(used->heap), work);
         });
     }
 
@@ -368,8 +368,8 @@ private:
         vmheap_options options{};
         options.backend = VMHEAP_BACKEND_CUDA;
         options.device = index;
-        options.undeclared_uses = true;
-        auto* opened = new Device(index, ask<vmheap_heap*>(vmheap_heap_create, &options));
+        options.features = VMHEAP_UNDECLARED_USES;
+        auto* opened = new Device(index, new_heap(options));
         opened->history.configure(history_, false);
         devices_[index].store(opened, std::memory_order_release);
         return *opened;
@@ -410,7 +410,7 @@ private:
         }
         tensors_.with_statistics(owner, [](Statistics& statistics) { statistics.ran_out(); });
         owner.history.note(TraceEntry::OOM, free, size, stream, std::move(context));
-        auto totals = ask<vmheap_stats>(vmheap_get_stats, owner.heap);
+        auto totals = stats_of(owner.heap);
         c10::reportOutOfMemoryToProfiler(size, totals.allocated.current, totals.reserved.current, stream.device());
         auto observers = (std::lock_guard(mutex_), observers_);
         for (const auto& observe : observers) observe(owner.index, size, ask<uint64_t>(vmheap_capacity, owner.heap), free);

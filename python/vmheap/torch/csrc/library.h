@@ -26,6 +26,16 @@ Result ask(Call call, Arguments... arguments) {
     return result;
 }
 
+inline vmheap_heap* new_heap(const vmheap_options& options) {
+    return ask<vmheap_heap*>(vmheap_heap_create, &options, sizeof options);
+}
+
+inline vmheap_stats stats_of(vmheap_heap* heap) {
+    vmheap_stats stats;
+    check(vmheap_get_stats(heap, &stats, sizeof stats));
+    return stats;
+}
+
 template <auto destroy>
 struct Destroyer {
     template <typename Handle>

@@ -118,7 +118,7 @@ private:
 
     static void tell_profiler(Device& device, void* pointer, int64_t change) {
         if (!c10::memoryProfilingEnabled()) return;
-        auto totals = ask<vmheap_stats>(vmheap_get_stats, device.heap);
+        auto totals = stats_of(device.heap);
         c10::reportMemoryUsageToProfiler(pointer, change, totals.allocated.current, totals.reserved.current,
                                          c10::Device(c10::kCUDA, device.index));
     }
