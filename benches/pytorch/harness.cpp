@@ -135,7 +135,7 @@ void replay(Player player) {
   player.check_ledger();
   const auto reserved = player.reserved_bytes();
   std::cout << "{\"fits\": " << std::boolalpha << fits << ", \"peak_reserved_bytes\": " << reserved.peak
-            << ", \"mapped_bytes\": " << reserved.allocated << ", \"unmapped_bytes\": " << reserved.freed
+            << ", \"mapped_bytes\": " << reserved.allocated
             << ", \"synchronisations\": " << gpu::ledger().synchronisations
             << ", \"cuda_frees\": " << gpu::ledger().cuda_frees << "}\n";
 }

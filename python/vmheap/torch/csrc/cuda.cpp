@@ -1,21 +1,14 @@
-// PyTorch's CUDA allocator interface, on one heap for each device.
+// PyTorch's CUDA allocator interface, and the functions that Python calls.
 
 #include <c10/cuda/CUDAGuard.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
-#include <cstdio>
-
-#include "tensors.h"
+#include "out_of_memory.h"
+#include "snapshots.h"
+#include "unsupported.h"
 
 namespace vmheap {
 namespace {
-
-using c10::CachingAllocator::format_size;
-using c10::CachingDeviceAllocator::AnnotationEntry;
-
-[[noreturn]] void unsupported(const char* feature, const char* advice) {
-    C10_THROW_ERROR(NotImplementedError, c10::str("vmheap does not support ", feature, ". ", advice));
-}
 
 struct PoolCheckpoint final : AllocatorState {
     MempoolId_t pool;
@@ -27,11 +20,7 @@ void release(void* pointer);
 
 class Allocator final : public CUDAAllocator {
 public:
-    // A heap makes a CUDA context, so each waits for its device's first use.
-    Device& device(DeviceIndex index) {
-        Device* known = device_if_used(index);
-        return known ? *known : open(index);
-    }
+    Device& device(DeviceIndex index) { return devices_[index]; }
 
     // Memory.
 
@@ -56,12 +45,12 @@ public:
     void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
         // Others' memory, as from `from_blob` or DLPack, is theirs to order.
         if (data.get() == nullptr || data.get_deleter() != release) return;
-        Device& owner = *allocation_at(data.get_context()).device;
+        Device& owner = *tensors_.at(data.get_context()).device;
         check(vmheap_record_stream(owner.heap, data.get_context(), owner.names.handle_of(stream)));
     }
 
     void* getBaseAllocation(void* pointer, size_t* size) override {
-        size_t requested = allocation_at(pointer).requested;
+        size_t requested = tensors_.at(pointer).requested;
         if (size != nullptr) *size = Statistics::rounded(requested);
         return pointer;
     }
@@ -73,9 +62,9 @@ public:
     // Limits.
 
     void emptyCache(MempoolId_t pool) override {
-        for (Device* used : devices_in_use()) {
+        for (Device* used : devices_.in_use()) {
             used->pools.forget_failed_captures();
-            tensors_.with_statistics(*used, [](Statistics&) {});
+            tensors_.sample(*used);
             History::Turn turn(used->history, RecordContext::ALL);
             if (pool == kDefaultPool) {
                 ask<uint64_t>(vmheap_trim, used->heap);
@@ -91,7 +80,7 @@ public:
     }
 
     double getMemoryFraction(DeviceIndex index) override {
-        Device* used = device_if_used(index);
+        Device* used = devices_.if_used(index);
         return used ? used->fraction.load() : 1.0;
     }
 
@@ -136,7 +125,7 @@ public:
 
     void releasePool(DeviceIndex index, MempoolId_t pool) override {
         if (is_forked_child) return;
-        tensors_.with_statistics(device(index), [](Statistics&) {});
+        tensors_.sample(device(index));
         device(index).pools.release(pool);
     }
 
@@ -189,7 +178,7 @@ public:
     // Statistics.
 
     DeviceStats getDeviceStats(DeviceIndex index) override {
-        Device* used = device_if_used(index);
+        Device* used = devices_.if_used(index);
         if (!used) return Statistics().read({}, {});
         auto work = ask<vmheap_work>(vmheap_get_work, used->heap);
         return tensors_.with_statistics(*used, [&](Statistics& statistics) {
@@ -198,14 +187,14 @@ public:
     }
 
     void resetPeakStats(DeviceIndex index) override {
-        if (Device* used = device_if_used(index)) {
+        if (Device* used = devices_.if_used(index)) {
             check(vmheap_reset_peaks(used->heap));
             tensors_.with_statistics(*used, [](Statistics& statistics) { statistics.reset_peaks(); });
         }
     }
 
     void resetAccumulatedStats(DeviceIndex index) override {
-        if (Device* used = device_if_used(index)) {
+        if (Device* used = devices_.if_used(index)) {
             auto work = ask<vmheap_work>(vmheap_get_work, used->heap);
             tensors_.with_statistics(*used, [&](Statistics& statistics) { statistics.reset_accumulated(work); });
         }
@@ -222,22 +211,7 @@ public:
 
     // History.
 
-    SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
-        SnapshotInfo snapshot{};
-        snapshot.config_metadata.max_split_size = SIZE_MAX;
-        snapshot.config_metadata.expandable_segments = true;
-        snapshot.config_metadata.last_allocator_settings = "backend:vmheap";
-        snapshot.config_metadata.roundup_power2_divisions.resize(16);
-        snapshot.device_traces.resize(device_count_);
-        for (Device* used : devices_in_use()) {
-            History::Turn turn(used->history, RecordContext::ALL);
-            size_t active = add_segments(*used, pool, snapshot.segments);
-            used->history.note(TraceEntry::SNAPSHOT, 0, active, nullptr, turn.context);
-            if (with_traces) snapshot.device_traces[used->index] = used->history.entries();
-        }
-        if (with_traces) add_times_and_annotations(snapshot);
-        return snapshot;
-    }
+    SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override { return snapshots_.take(pool, with_traces); }
 
     void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when, bool clear,
                        const std::vector<std::string>& skipped) override {
@@ -245,23 +219,13 @@ public:
         for (const std::string& action : skipped) {
             settings.skipped.insert(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
         }
-        std::lock_guard lock(mutex_);
-        history_ = settings;
-        if (clear || !enabled) annotations_.clear();
-        for (Device* used : devices_in_use()) used->history.configure(settings, clear);
+        snapshots_.configure(settings, clear);
     }
 
-    bool isHistoryEnabled() override {
-        std::lock_guard lock(mutex_);
-        return history_.enabled;
-    }
+    bool isHistoryEnabled() override { return snapshots_.is_recording(); }
 
     void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& pairs) override {
-        AnnotationEntry entry(current_device(), c10::getApproximateTime());
-        for (const auto& [name, value] : pairs) entry.recordUserMetadata(name, value);
-        std::lock_guard lock(mutex_);
-        if (history_.enabled) annotations_.push_back(std::move(entry));
-        if (annotations_.size() > history_.most_entries) annotations_.pop_front();
+        snapshots_.annotate(pairs);
     }
 
     void pushCompileContext(std::string& context) override { Labels::edit().compile_contexts.push_back(context); }
@@ -275,18 +239,14 @@ public:
     std::string getUserMetadata() override { return Labels::edit().user_metadata; }
 
     void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-        std::lock_guard lock(mutex_);
-        observers_.push_back(std::move(observer));
+        out_of_memory_.attach(std::move(observer));
     }
 
     // These override only in releases after 2.11.
 
     bool supportsUserMetadata() { return true; }
 
-    Context getContextForPointer(const void* pointer) {
-        auto allocation = tensors_.find(pointer);
-        return allocation ? allocation->context : nullptr;
-    }
+    Context getContextForPointer(const void* pointer) { return tensors_.context_of(pointer); }
 
     // It is for a policy of refusing early, which vmheap does not have.
     void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
@@ -297,22 +257,7 @@ public:
 
     std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse_ipc(); }
 
-    // NCCL's tracker registers each segment's physical memory once, and remapping moves it. So a tracker is never
-    // called, and NCCL goes without, as it does for expandable segments: newer releases attach one for every process
-    // group. But NCCL also registers what a snapshot shows at this moment, which only a refusal can prevent.
-    void attachAllocatorTraceTracker(AllocatorTraceTracker) override {
-        bool skips_default_pool = c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
-        for (Device* used : devices_in_use()) {
-            auto segments = segments_of(used->heap);
-            auto is_exposed = [&](const Segment& it) { return it.front().pool != 0 || !skips_default_pool; };
-            if (used->pools.is_empty() && std::none_of(segments.begin(), segments.end(), is_exposed)) continue;
-            const char* message =
-                "vmheap does not support NCCL buffer registration. Do not call register_mem_pool or turn "
-                "expandable_segments off, and make the first process group before any CUDA graph or MemPool.";
-            std::fprintf(stderr, "%s\n", message);  // if it is making a process group, PyTorch may abort
-            C10_THROW_ERROR(NotImplementedError, message);
-        }
-    }
+    void attachAllocatorTraceTracker(AllocatorTraceTracker) override { refuse_if_nccl_would_register(devices_); }
 
     void enable(bool on) override {
         if (!on) unsupported("turning the caching allocator off", "Run without vmheap.");
@@ -323,62 +268,17 @@ public:
     bool isEnabled() const override { return true; }
 
     void init(int device_count) override {
-        // This setting is how the rest of PyTorch learns that memory is mapped, and may not be registered with NCCL.
-        std::string settings = c10::CachingAllocator::getAllocatorSettings();
-        c10::CachingAllocator::setAllocatorSettings(settings + (settings.empty() ? "" : ",") + "expandable_segments:True");
-        device_count_ = device_count;
+        keep_nccl_from_registering();
+        devices_.set_count(device_count);
     }
 
-    bool initialized() override { return device_count_ > 0; }
+    bool initialized() override { return devices_.count() > 0; }
 
     std::string name() override { return "vmheap"; }
 
 private:
-    static DeviceIndex current_device() {
-        DeviceIndex index = 0;
-        C10_CUDA_CHECK(c10::cuda::GetDevice(&index));
-        return index;
-    }
-
     static c10::DataPtr wrap(void* pointer, DeviceIndex index) {
         return {pointer, pointer, release, c10::Device(c10::kCUDA, index)};
-    }
-
-    [[noreturn]] static void refuse_ipc() {
-        unsupported("CUDA IPC, which sends a CUDA tensor to another process",
-                    "Send a copy on the CPU, or run without vmheap.");
-    }
-
-    Device* device_if_used(DeviceIndex index) {
-        TORCH_CHECK(index >= 0 && index < device_count_, "Invalid device argument ", int(index), ": did you call init?");
-        return devices_[index].load(std::memory_order_acquire);
-    }
-
-    std::vector<Device*> devices_in_use() {
-        std::vector<Device*> used;
-        for (DeviceIndex index = 0; index < device_count_ && !is_forked_child; index++) {
-            if (Device* one = device_if_used(index)) used.push_back(one);
-        }
-        return used;
-    }
-
-    Device& open(DeviceIndex index) {
-        std::lock_guard lock(mutex_);
-        if (Device* known = device_if_used(index)) return *known;
-        vmheap_options options{};
-        options.backend = VMHEAP_BACKEND_CUDA;
-        options.device = index;
-        options.features = VMHEAP_UNDECLARED_USES;
-        auto* opened = new Device(index, new_heap(options));
-        opened->history.configure(history_, false);
-        devices_[index].store(opened, std::memory_order_release);
-        return *opened;
-    }
-
-    Allocation allocation_at(void* pointer) {
-        auto allocation = tensors_.find(pointer);
-        TORCH_CHECK(allocation, "invalid device pointer: ", pointer);
-        return *allocation;
     }
 
     void* allocate_on(CUDAStream stream, size_t size) {
@@ -395,70 +295,16 @@ private:
                                  : vmheap_alloc(owner.heap, handle, size, &pointer);
             context = std::move(turn.context);
         }
-        if (status == VMHEAP_OUT_OF_MEMORY) run_out(owner, stream, size, vmheap_last_error(), context);
+        if (status == VMHEAP_OUT_OF_MEMORY) out_of_memory_.raise(*this, owner, stream, size, context);
         check(status);
         tensors_.add(pointer, {&owner, size, stream.id(), choice.name, std::move(context)});
         return pointer;
     }
 
-    // Libraries know this error by its first words, so those are PyTorch's.
-    [[noreturn]] void run_out(Device& owner, CUDAStream stream, size_t size, std::string explanation, Context context) {
-        size_t free = 0, total = 0;
-        {
-            c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-            std::tie(free, total) = getMemoryInfo(owner.index);
-        }
-        tensors_.with_statistics(owner, [](Statistics& statistics) { statistics.ran_out(); });
-        owner.history.note(TraceEntry::OOM, free, size, stream, std::move(context));
-        auto totals = stats_of(owner.heap);
-        c10::reportOutOfMemoryToProfiler(size, totals.allocated.current, totals.reserved.current, stream.device());
-        auto observers = (std::lock_guard(mutex_), observers_);
-        for (const auto& observe : observers) observe(owner.index, size, ask<uint64_t>(vmheap_capacity, owner.heap), free);
-        C10_THROW_ERROR(OutOfMemoryError,
-                        c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int(owner.index),
-                                 " has a total capacity of ", format_size(total), " of which ", format_size(free),
-                                 " is free. vmheap: ", explanation));
-    }
-
-    // Adds those of `pool`, or all if that is the default one. Returns their active bytes.
-    size_t add_segments(Device& owner, MempoolId_t pool, std::vector<SegmentInfo>& segments) {
-        size_t active = 0;
-        for (const Segment& segment : segments_of(owner.heap)) {
-            SegmentInfo info = describe(segment, owner.index, owner.names);
-            if (segment.front().asleep || (pool != kDefaultPool && info.owner_private_pool_id != pool)) continue;
-            for (size_t nth = 0; nth < segment.size(); nth++) {
-                if (!info.blocks[nth].allocated) continue;
-                info.blocks[nth].context_when_allocated =
-                    getContextForPointer(reinterpret_cast<void*>(segment[nth].address));
-            }
-            active += info.active_size;
-            segments.push_back(std::move(info));
-        }
-        return active;
-    }
-
-    void add_times_and_annotations(SnapshotInfo& snapshot) {
-        std::lock_guard lock(mutex_);
-        if (!history_.enabled) return;
-        snapshot.external_annotations.assign(annotations_.begin(), annotations_.end());
-        auto to_nanoseconds = clock_.makeConverter();
-        auto convert = [&](auto& entries) {
-            for (auto& entry : entries) entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
-        };
-        convert(snapshot.external_annotations);
-        for (auto& trace : snapshot.device_traces) convert(trace);
-    }
-
+    Devices devices_;
     Tensors tensors_;
-    std::atomic<int> device_count_{0};
-    std::array<std::atomic<Device*>, C10_COMPILE_TIME_MAX_GPUS> devices_{};
-
-    // For opening a device, and for what follows.
-    std::mutex mutex_;
-    HistorySettings history_;
-    std::deque<AnnotationEntry> annotations_;
-    std::vector<OutOfMemoryObserver> observers_;
-    c10::ApproximateClockToUnixTimeConverter clock_;
+    Snapshots snapshots_{devices_, tensors_};
+    OutOfMemory out_of_memory_{tensors_};
 };
 
 // Never destroyed: tensors are freed until the process ends.
@@ -482,7 +328,9 @@ VMHEAP_EXPORT const char* vmheap_torch_heap(int index, vmheap_heap** heap) {
 }
 
 VMHEAP_EXPORT const char* vmheap_torch_current_stream(int index, vmheap_stream** stream) {
-    return for_python([&] { *stream = installed->device(index).names.handle_of(c10::cuda::getCurrentCUDAStream(index)); });
+    return for_python([&] {
+        *stream = installed->device(index).names.handle_of(c10::cuda::getCurrentCUDAStream(index));
+    });
 }
 
 VMHEAP_EXPORT const char* vmheap_torch_pool(int index, uint64_t first, uint64_t second, vmheap_pool** pool) {

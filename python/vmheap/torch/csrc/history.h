@@ -71,7 +71,9 @@ public:
         if (!settings.enabled) {
             listener_.reset();
         } else if (!listener_) {
-            auto hear = [](const vmheap_event* event, void* self) noexcept { static_cast<History*>(self)->hear(*event); };
+            auto hear = [](const vmheap_event* event, void* self) noexcept {
+                static_cast<History*>(self)->hear(*event);
+            };
             listener_.reset(ask<vmheap_listener*>(vmheap_listen, heap_, +hear, this));
         }
         enabled_.store(settings.enabled, std::memory_order_release);

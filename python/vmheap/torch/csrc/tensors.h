@@ -6,24 +6,9 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "history.h"
-#include "pools.h"
-#include "statistics.h"
+#include "devices.h"
 
 namespace vmheap {
-
-struct Device {
-    Device(DeviceIndex index, vmheap_heap* heap)
-        : index(index), heap(heap), names(index), pools(heap, names), history(heap, index, names) {}
-
-    const DeviceIndex index;
-    vmheap_heap* const heap;
-    Names names;
-    Pools pools;
-    History history;
-    Statistics statistics;
-    std::atomic<double> fraction{1.0};
-};
 
 struct Allocation {
     Device* device;
@@ -79,10 +64,15 @@ public:
         if (current) tell_profiler(device, pointer, -int64_t(Statistics::rounded(allocation.requested)));
     }
 
-    std::optional<Allocation> find(const void* pointer) {
-        std::lock_guard lock(mutex_);
-        auto found = live_.find(const_cast<void*>(pointer));
-        return found == live_.end() ? std::nullopt : std::optional(found->second);
+    Allocation at(const void* pointer) {
+        auto allocation = find(pointer);
+        TORCH_CHECK(allocation, "invalid device pointer: ", pointer);
+        return *allocation;
+    }
+
+    Context context_of(const void* pointer) {
+        auto allocation = find(pointer);
+        return allocation ? allocation->context : nullptr;
     }
 
     // In address order.
@@ -105,7 +95,18 @@ public:
         return use(device.statistics);
     }
 
+    // Call it before memory goes back, or the sampled peaks would miss that memory.
+    void sample(Device& device) {
+        with_statistics(device, [](Statistics&) {});
+    }
+
 private:
+    std::optional<Allocation> find(const void* pointer) {
+        std::lock_guard lock(mutex_);
+        auto found = live_.find(const_cast<void*>(pointer));
+        return found == live_.end() ? std::nullopt : std::optional(found->second);
+    }
+
     Allocation remove(void* pointer) {
         std::lock_guard lock(mutex_);
         auto found = live_.find(pointer);

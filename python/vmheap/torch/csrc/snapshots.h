@@ -1,0 +1,91 @@
+// PyTorch's memory snapshots: every device's segments and history, and the program's annotations.
+#pragma once
+
+#include "tensors.h"
+
+namespace vmheap {
+
+class Snapshots {
+public:
+    Snapshots(Devices& devices, Tensors& tensors) : devices_(devices), tensors_(tensors) {}
+
+    // Of `pool`, or of all if that is the default one.
+    SnapshotInfo take(MempoolId_t pool, bool with_traces) {
+        SnapshotInfo snapshot{};
+        snapshot.config_metadata.max_split_size = SIZE_MAX;
+        snapshot.config_metadata.expandable_segments = true;
+        snapshot.config_metadata.last_allocator_settings = "backend:vmheap";
+        snapshot.config_metadata.roundup_power2_divisions.resize(16);
+        snapshot.device_traces.resize(devices_.count());
+        for (Device* used : devices_.in_use()) {
+            History::Turn turn(used->history, RecordContext::ALL);
+            size_t active = add_segments(*used, pool, snapshot.segments);
+            used->history.note(TraceEntry::SNAPSHOT, 0, active, nullptr, turn.context);
+            if (with_traces) snapshot.device_traces[used->index] = used->history.entries();
+        }
+        if (with_traces) add_times_and_annotations(snapshot);
+        return snapshot;
+    }
+
+    void configure(const HistorySettings& settings, bool clear) {
+        std::lock_guard lock(mutex_);
+        settings_ = settings;
+        if (clear || !settings.enabled) annotations_.clear();
+        devices_.configure_history(settings, clear);
+    }
+
+    bool is_recording() {
+        std::lock_guard lock(mutex_);
+        return settings_.enabled;
+    }
+
+    void annotate(const std::vector<std::pair<std::string, std::string>>& pairs) {
+        AnnotationEntry entry(current_device(), c10::getApproximateTime());
+        for (const auto& [name, value] : pairs) entry.recordUserMetadata(name, value);
+        std::lock_guard lock(mutex_);
+        if (settings_.enabled) annotations_.push_back(std::move(entry));
+        if (annotations_.size() > settings_.most_entries) annotations_.pop_front();
+    }
+
+private:
+    using AnnotationEntry = c10::CachingDeviceAllocator::AnnotationEntry;
+
+    // Returns their active bytes.
+    size_t add_segments(Device& owner, MempoolId_t pool, std::vector<SegmentInfo>& segments) {
+        size_t active = 0;
+        for (const Segment& segment : segments_of(owner.heap)) {
+            SegmentInfo info = describe(segment, owner.index, owner.names);
+            if (segment.front().asleep || (pool != kDefaultPool && info.owner_private_pool_id != pool)) continue;
+            for (size_t nth = 0; nth < segment.size(); nth++) {
+                if (!info.blocks[nth].allocated) continue;
+                info.blocks[nth].context_when_allocated =
+                    tensors_.context_of(reinterpret_cast<void*>(segment[nth].address));
+            }
+            active += info.active_size;
+            segments.push_back(std::move(info));
+        }
+        return active;
+    }
+
+    void add_times_and_annotations(SnapshotInfo& snapshot) {
+        std::lock_guard lock(mutex_);
+        if (!settings_.enabled) return;
+        snapshot.external_annotations.assign(annotations_.begin(), annotations_.end());
+        auto to_nanoseconds = clock_.makeConverter();
+        auto convert = [&](auto& entries) {
+            for (auto& entry : entries) entry.time_.t_ = to_nanoseconds(entry.time_.approx_t_) / 1000;
+        };
+        convert(snapshot.external_annotations);
+        for (auto& trace : snapshot.device_traces) convert(trace);
+    }
+
+    Devices& devices_;
+    Tensors& tensors_;
+
+    std::mutex mutex_;
+    HistorySettings settings_;
+    std::deque<AnnotationEntry> annotations_;
+    c10::ApproximateClockToUnixTimeConverter clock_;
+};
+
+}  // namespace vmheap
