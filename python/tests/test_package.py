@@ -20,6 +20,17 @@ def test_importing_it_loads_no_pytorch():
     python("-c", "import sys, vmheap; assert 'torch' not in sys.modules")
 
 
+def test_importing_all_its_names_does_not_hide_pytorch():
+    python("-c", "torch = 'the real one'\nfrom vmheap import *\nassert torch == 'the real one' and Heap")
+
+
+def test_every_public_name_is_documented():
+    public = [getattr(module, name) for module in (vmheap, vmheap.torch) for name in module.__all__]
+    members = [getattr(it, name) for it in public for name in vars(it) if not name.startswith("_")]
+    assert vmheap.Heap.alloc in members
+    assert [it for it in public + members if not it.__doc__] == []
+
+
 def test_it_comes_with_its_types_and_the_command():
     assert (_library.FOLDER / "py.typed").exists()
     assert command("--version").split() == ["vmheap", version("vmheap")]
@@ -41,7 +52,7 @@ def test_its_structs_are_the_headers(tmp_path):
 
 def test_predicting_and_making_room(monkeypatch):
     monkeypatch.setenv("FLAGS_cur_allocated_threshold_in_gb", "0")
-    heap = vmheap.Heap.sim(64 * MIB)
+    heap = vmheap.Heap.sim(capacity=64 * MIB)
     blocks = heap.alloc_batch([16 * MIB] * 4)
     del blocks[::2]
     assert dataclasses.astuple(heap.predict([32 * MIB])) == (True, 4, 32 * MIB, 16 * MIB)
@@ -61,7 +72,7 @@ def test_predicting_and_making_room(monkeypatch):
 
 
 def test_errors_name_their_cause():
-    heap = vmheap.Heap.sim(64 * MIB)
+    heap = vmheap.Heap.sim(capacity=64 * MIB)
     with pytest.raises(vmheap.OutOfMemoryError, match="What would help"):
         heap.alloc_batch([MIB, 64 * MIB])
     assert heap.stats().allocated.current == 0
@@ -74,6 +85,27 @@ def test_errors_name_their_cause():
         heap.record("/dev/null/traces")
     with pytest.raises(vmheap.Error, match="not installed for cuda"):
         vmheap.torch.heap()
+    for name in [(0,), (0, 1, 2), (0, -1)]:
+        with pytest.raises(ValueError, match="pool's id"):
+            vmheap.torch.pool(name)
+
+
+def test_memory_lasts_through_exit_handlers():
+    program = (
+        "import atexit\n"
+        "atexit.register(lambda: print(heap.stats().requested.current, ctypes.string_at(block.address, 4)))\n"
+        "import ctypes, vmheap\n"
+        "heap = vmheap.Heap.host()\n"
+        "block = heap.new_pool().alloc(1000)\n"
+        "ctypes.memmove(block.address, b'kept', 4)"
+    )
+    assert python("-c", program) == "1000 b'kept'\n"
+
+
+def test_an_empty_block_has_no_address():
+    block = vmheap.Heap.sim().alloc(0)
+    assert (block.address, block.size) == (0, 0)
+    block.free()
 
 
 def test_a_pool_sleeps_and_wakes():

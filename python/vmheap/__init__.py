@@ -4,11 +4,12 @@ For PyTorch, call `vmheap.torch.install()`, or run `python -m vmheap train.py`. 
 imports neither PyTorch nor CUDA.
 """
 
-from . import torch
+from . import torch as torch
 from ._errors import Error, OutOfMemoryError
 from ._heap import Block, Heap, Pool, Recording
 from ._reports import Compaction, Prediction, Stats, Usage, Work
 
+# Not `torch`, or `from vmheap import *` would hide PyTorch.
 __all__ = [
     "Block",
     "Compaction",
@@ -21,5 +22,4 @@ __all__ = [
     "Stats",
     "Usage",
     "Work",
-    "torch",
 ]

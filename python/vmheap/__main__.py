@@ -7,7 +7,7 @@ import sys
 from ._errors import Error
 from .torch import _build, _inherit
 
-USAGE = """\
+_USAGE = """\
 usage: python -m vmheap [--cpu] (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]
        python -m vmheap [--cpu] --prebuild
        torchrun [OPTION ...] -m vmheap PROGRAM [ARGUMENT ...]
@@ -30,19 +30,19 @@ def _interpreter_options() -> list[str]:
     return [option for option in before if option != "-"]
 
 
-def main(arguments: list[str]) -> int:
+def _main(arguments: list[str]) -> int:
     own = set()
     while arguments and arguments[0] in ("--cpu", "--prebuild", "--help", "-h"):
         own.add(arguments.pop(0))
     target = "cpu" if "--cpu" in own else "cuda"
     if own & {"--help", "-h"}:
-        print(USAGE)
+        print(_USAGE)
         return 0
     if "--prebuild" in own and not arguments:
         print(_build.prebuild(target))
         return 0
     if "--prebuild" in own or not arguments or arguments[0].startswith("--"):
-        print(USAGE, file=sys.stderr)
+        print(_USAGE, file=sys.stderr)
         return 2
     if obstacle := _inherit.obstacle():
         raise Error(obstacle)
@@ -54,6 +54,6 @@ def main(arguments: list[str]) -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1:]))
+        sys.exit(_main(sys.argv[1:]))
     except Error as error:
         sys.exit(f"vmheap: {error}")

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from . import _library
-from ._library import Handle, ask, ask_number, ask_report, call, size_array, unsigned
+from ._library import Handle, ask, ask_number, ask_report, call, size_array, size_of, unsigned
 from ._reports import Compaction, Prediction, Stats, Work
 
 
 def _destroy_with(owner: object, name: str, *handles: Handle) -> Callable[[], object]:
     """Has `vmheap_<name>` called once: by calling the result, or when `owner` is collected."""
-    return weakref.finalize(owner, getattr(_library.load(), f"vmheap_{name}"), *handles)
+    destroy = weakref.finalize(owner, getattr(_library.load(), f"vmheap_{name}"), *handles)
+    destroy.atexit = False  # exit handlers and daemon threads may still use the memory
+    return destroy
 
 
 class Heap:
@@ -30,17 +32,17 @@ class Heap:
         self._stream = current_stream
 
     @classmethod
-    def cuda(cls, device: int = 0, capacity: int | None = None) -> Heap:
-        """A heap on a GPU, for work on its legacy default stream."""
+    def cuda(cls, device: int = 0, *, capacity: int | None = None) -> Heap:
+        """A heap on a GPU, for work on its legacy default stream. It may reserve all of the GPU, or `capacity`."""
         return cls._create(_library.BACKEND_CUDA, device, capacity)
 
     @classmethod
-    def host(cls, capacity: int | None = None) -> Heap:
+    def host(cls, *, capacity: int | None = None) -> Heap:
         """A heap of real, sparse host memory: 80 GiB unless `capacity` says otherwise."""
         return cls._create(_library.BACKEND_HOST, 0, capacity)
 
     @classmethod
-    def sim(cls, capacity: int | None = None) -> Heap:
+    def sim(cls, *, capacity: int | None = None) -> Heap:
         """A heap with no memory behind its addresses. It decides as a host heap does."""
         return cls._create(_library.BACKEND_SIM, 0, capacity)
 
@@ -53,13 +55,17 @@ class Heap:
             device=unsigned(device, "a device", 32),
             capacity=unsigned(capacity or 0, "a capacity"),
         )
-        heap = cls(ask(Handle, "heap_create", ctypes.byref(options), _library.size_of(options)))
+        heap = cls(ask(Handle, "heap_create", ctypes.byref(options), size_of(options)))
         _destroy_with(heap, "heap_destroy", heap._handle)
         return heap
 
     def alloc(self, size: int) -> Block:
         """Allocates a block, making room for it if need be."""
-        return self.alloc_batch([size])[0]
+        return self._alloc("alloc", self._handle, size)
+
+    def _alloc(self, name: str, source: Handle, size: int) -> Block:
+        wanted = ctypes.c_uint64(unsigned(size, "a size"))
+        return Block(self, ask_number(name, source, self._stream(), wanted), wanted.value)
 
     def alloc_batch(self, sizes: Iterable[int]) -> list[Block]:
         """Allocates all the blocks in order, or none."""
@@ -138,18 +144,32 @@ class Heap:
         return Recording(ask(Handle, "recorder_start", self._handle, os.fsencode(folder)))
 
     def mark_step(self) -> None:
-        """Notes in any recording that a training step or a request has ended."""
+        """Says that a training step or a request has ended.
+
+        Recordings note it. If steps repeat and keep remapping, the heap starts each from the same layout, so that
+        they stop calling the driver.
+        """
         call("mark_step", self._handle)
 
 
 class Block:
-    """Memory that keeps its address until it is freed or collected. An empty block's address is 0."""
+    """Memory that keeps its address until it is freed or collected. From `Heap.alloc` or `Pool.alloc`."""
 
     def __init__(self, heap: Heap, address: int, size: int) -> None:
-        self.address = address
-        self.size = size
+        self._address = address
+        self._size = size
         self._heap = heap
-        self._free = _destroy_with(self, "free", heap._handle, Handle(address))
+        self._free = _destroy_with(self, "free", heap._handle, Handle(address)) if address else lambda: None
+
+    @property
+    def address(self) -> int:
+        """Its first byte, or 0 if it is empty."""
+        return self._address
+
+    @property
+    def size(self) -> int:
+        """The size that was asked for."""
+        return self._size
 
     def free(self) -> None:
         """Frees it now. Doing so again does nothing."""
@@ -168,8 +188,7 @@ class Pool:
 
     def alloc(self, size: int) -> Block:
         """Allocates a block in the pool."""
-        wanted = ctypes.c_uint64(unsigned(size, "a size"))
-        return Block(self._heap, ask_number("pool_alloc", self._handle, self._heap._stream(), wanted), size)
+        return self._heap._alloc("pool_alloc", self._handle, size)
 
     def sleep(self, *, save_contents: bool = True) -> None:
         """Waits for the device and gives back the pool's physical memory. Its addresses stay.
@@ -188,11 +207,16 @@ class Pool:
 
 
 class Recording:
-    """A trace being written to `path`, until `finish`, the end of a `with`, or the end of the process."""
+    """A trace being written, until `finish`, the end of a `with`, or the end of the process. From `Heap.record`."""
 
     def __init__(self, handle: Handle) -> None:
-        self.path = Path(os.fsdecode(ask(ctypes.c_char_p, "recorder_path", handle).value))
+        self._path = Path(os.fsdecode(ask(ctypes.c_char_p, "recorder_path", handle).value))
         self._handle: Handle | None = handle
+
+    @property
+    def path(self) -> Path:
+        """Its file."""
+        return self._path
 
     def finish(self) -> Path:
         """Ends it and returns its path, or raises if something cut it short."""

@@ -88,7 +88,7 @@ def struct_of(report: Any) -> Any:
 def _read(report: Any, value: Any) -> Any:
     if not isinstance(value, ctypes.Structure):
         return value
-    return report(*(_read(field.type, getattr(value, field.name)) for field in dataclasses.fields(report)))
+    return report(**{field.name: _read(field.type, getattr(value, field.name)) for field in dataclasses.fields(report)})
 
 
 def unsigned(number: int, what: str, bits: int = 64) -> int:

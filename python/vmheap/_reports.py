@@ -1,9 +1,9 @@
-"""What a heap reports. Sizes are in bytes. Each class has the fields of its C struct, in order."""
+"""What a heap reports. Sizes are in bytes. Each class has the fields of its C struct, in order, and may gain more."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Usage:
     """A number of bytes, and the most that it has been since the last reset."""
 
@@ -11,9 +11,13 @@ class Usage:
     peak: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A heap's memory. `allocated` is `requested` rounded; `active` adds what awaits a stream or a graph."""
+    """A heap's memory.
+
+    `allocated` is `requested` rounded; `active` adds what awaits a stream or a graph; `reserved` is physical memory.
+    The rest count non-empty blocks ever allocated, those freed, and requests that ran out of memory.
+    """
 
     requested: Usage
     allocated: Usage
@@ -24,9 +28,13 @@ class Stats:
     failures: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Work:
-    """Driver work. The first four count chunks. `modelled_ms` comes from the cost model, not a clock."""
+    """Driver work.
+
+    The first four count chunks. `remapped_bytes` were mapped beyond the growth of peak reserved. The waits are those
+    that the heap imposed on the host and on streams. `modelled_ms` comes from the cost model, not a clock.
+    """
 
     created: int
     mapped: int
@@ -39,9 +47,12 @@ class Work:
     modelled_ms: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """The predictor's answer, and which of its rules, 0 to 6, gave it. Rules 0 to 2 leave the figures 0."""
+    """The predictor's answer, and the number of the rule that gave it.
+
+    The figures are the batch's rounded total and the stream's largest free span. Rules 0 to 2 leave them 0.
+    """
 
     needs_compact: bool
     rule: int
@@ -49,9 +60,12 @@ class Prediction:
     largest_free_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Compaction:
-    """What making room did, and whether the request now fits."""
+    """What making room did, and whether the request now fits.
+
+    `relocated_bytes` are in free chunks that changed address. `largest_free_*` is the stream's largest free span.
+    """
 
     fits: bool
     relocated_bytes: int

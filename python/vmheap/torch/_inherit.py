@@ -7,8 +7,8 @@ variable asks for. So nothing runs at interpreter start-up, and children that do
 import os
 
 from .._errors import Error
+from . import _layer
 
-TARGETS = ("cuda", "cpu")
 VARIABLE = "VMHEAP_TORCH"
 # The id of the process that `python -m vmheap` became.
 LAUNCHED = "VMHEAP_TORCH_LAUNCHED"
@@ -34,15 +34,13 @@ def obstacle() -> str | None:
 
 
 def on_torch_import() -> None:
-    from . import _install
-
     # A child may have been given no GPU on purpose.
     was_launched = os.environ.get(LAUNCHED) == str(os.getpid())
     try:
         for target in _inherited():
-            if target not in TARGETS:
+            if target not in _layer.TARGETS:
                 raise Error(f"{VARIABLE}={os.environ[VARIABLE]} is not allowed: it must be cuda, cpu or both")
-            _install(target, needs_gpu=was_launched)
+            _layer.install(target, needs_gpu=was_launched)
     except Error as error:
         # PyTorch would bury an exception under its advice to turn entry points off.
         raise SystemExit(f"vmheap: {error}") from None

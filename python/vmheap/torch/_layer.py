@@ -1,0 +1,71 @@
+"""Installs the C++ layer as PyTorch's allocator, and calls it."""
+
+import ctypes
+import os
+import threading
+import warnings
+
+from .. import _library
+from .._errors import Error
+from .._library import Handle
+
+TARGETS = ("cuda", "cpu")
+_NCCL_REGISTRATION = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+
+installed: dict[str, ctypes.CDLL] = {}
+_installing = threading.Lock()
+
+
+def install(target: str, *, needs_gpu: bool) -> None:
+    from . import _build  # only now, since every `import torch` imports this module
+
+    torch = _build.import_torch()  # which installs what this process has inherited
+    with _installing:
+        if target in installed:
+            return
+        if target == "cuda":
+            _build.require_cuda_build()
+            if torch.cuda.is_initialized():
+                raise Error(
+                    "it is too late to install vmheap: PyTorch has already used CUDA. Call "
+                    "vmheap.torch.install() at the top of the program, or run it as `python -m vmheap PROGRAM`."
+                )
+            if os.environ.get(_NCCL_REGISTRATION, "").lower() in ("1", "y", "yes", "t", "true"):
+                raise Error(f"vmheap does not support NCCL buffer registration. Unset {_NCCL_REGISTRATION}.")
+            # Counting does not start CUDA, so the program can still fork or set CUDA_VISIBLE_DEVICES.
+            if needs_gpu and torch.cuda.device_count() == 0:
+                raise Error(
+                    "PyTorch sees no GPU for vmheap to manage. Check nvidia-smi and CUDA_VISIBLE_DEVICES. To "
+                    "try vmheap with none, use vmheap.torch.install('cpu') or `python -m vmheap --cpu PROGRAM`."
+                )
+        _library.load()  # the layer finds it, and PyTorch's libraries, among those that are loaded
+        path = _build.layer(target)
+        try:
+            layer = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise Error(f"cannot load vmheap's layer ({error}). Delete {path}, and it is built again.") from None
+        _call(layer, "install")
+        if target == "cpu":
+            os.register_at_fork(before=_warn_of_fork)
+        installed[target] = layer
+
+
+def _warn_of_fork() -> None:
+    warnings.warn(
+        "a forked child crashes if it touches its parent's CPU tensors, which are on vmheap. Start workers "
+        "with 'spawn', as in DataLoader(..., multiprocessing_context='spawn').",
+        stacklevel=2,
+    )
+
+
+def _call(layer: ctypes.CDLL, name: str, *arguments: object) -> None:
+    function = getattr(layer, f"vmheap_torch_{name}")
+    function.restype = ctypes.c_char_p
+    if message := function(*arguments):
+        raise Error(message.decode(errors="replace"))
+
+
+def ask(target: str, name: str, *arguments: object) -> Handle:
+    handle = Handle()
+    _call(installed[target], name, *arguments, ctypes.byref(handle))
+    return handle
