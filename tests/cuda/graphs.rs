@@ -428,6 +428,20 @@ fn a_capture_that_nobody_announced_is_not_broken() {
 }
 
 #[test]
+fn announcing_puts_up_with_a_capture_already_begun_but_not_with_a_failed_fence() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    let (pool, _block) = (heap.new_pool().unwrap(), heap.alloc(CHUNK).unwrap());
+    gpu.fail_nth("cuEventRecord", 1, UNKNOWN_ERROR);
+    assert!(matches!(pool.begin_capture(&stream), Err(Error::Driver(error)) if error.code() == 999));
+
+    gpu.begin_capture(raw(&stream), CaptureMode::Global);
+    let capture = pool.begin_capture(&stream).unwrap();
+    gpu.end_capture(raw(&stream)).unwrap();
+    drop(capture);
+}
+
+#[test]
 fn a_checkpoint_brings_back_a_graphs_outputs_for_the_next_capture() {
     let gpu = Gpu::new();
     let (heap, stream) = heap_of(8);

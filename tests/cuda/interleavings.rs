@@ -101,6 +101,23 @@ fn a_capture_does_not_begin_while_another_thread_waits_for_the_device() {
 }
 
 #[test]
+fn a_pool_stays_in_the_books_while_its_dropped_graph_waits_for_the_device() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    let open = heap.default_pool().begin_capture(&stream).unwrap();
+    drop(heap.new_pool().unwrap().begin_capture(&heap.new_stream().unwrap()).unwrap());
+    gpu.stall(gpu.stream());
+    thread::scope(|scope| {
+        let graph = scope.spawn(|| open.end());
+        gpu.wait_until_blocked(1);
+        heap.trim().unwrap();
+        gpu.resume_all();
+        drop(graph.join().unwrap());
+    });
+    assert_empty(&gpu, &heap);
+}
+
+#[test]
 fn a_wake_takes_its_turn_after_a_sleep() {
     let gpu = Gpu::new();
     let (heap, stream) = heap_of(8);

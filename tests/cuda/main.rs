@@ -5,6 +5,7 @@
 mod compaction;
 mod devices;
 mod failures;
+mod fences;
 mod graphs;
 mod interleavings;
 mod mappings;

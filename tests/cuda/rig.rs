@@ -30,6 +30,10 @@ pub fn heap_of(chunks: u64) -> (Heap, Stream) {
     (heap, stream)
 }
 
+pub fn streams<const N: usize>(heap: &Heap) -> [Stream; N] {
+    std::array::from_fn(|_| heap.new_stream().unwrap())
+}
+
 pub fn raw(stream: &Stream) -> strict_gpu::Stream {
     strict_gpu::Stream::from_ptr(stream.as_raw().unwrap())
 }

@@ -5,10 +5,6 @@ use vmheap::{Block, Heap, Stream};
 
 use crate::rig::*;
 
-fn streams<const N: usize>(heap: &Heap) -> [Stream; N] {
-    std::array::from_fn(|_| heap.new_stream().unwrap())
-}
-
 /// The stream's work so far is done, and what comes next never is.
 fn finish_and_stall(gpu: &Gpu, stream: &Stream) {
     gpu.finish(raw(stream));

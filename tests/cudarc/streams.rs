@@ -19,6 +19,15 @@ fn one_queue_is_one_stream() -> Outcome {
 }
 
 #[test]
+fn a_stream_stays_the_same_however_many_come_after_it() -> Outcome {
+    let rig = Rig::new();
+    let theirs: Vec<_> = (0..200).map(|_| rig.context.new_stream().unwrap()).collect();
+    let adopt_all = || theirs.iter().map(|it| stream_of(it).unwrap()).collect::<Vec<_>>();
+    assert_eq!(adopt_all(), adopt_all());
+    Ok(())
+}
+
+#[test]
 fn a_stream_lives_as_long_as_it_is_held_and_no_longer() -> Outcome {
     let rig = Rig::new();
     let theirs = rig.context.new_stream()?;

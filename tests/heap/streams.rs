@@ -103,3 +103,13 @@ fn a_retired_streams_blocks_stay_valid_and_its_work_is_still_awaited() {
     heap.default_stream().synchronize().unwrap();
     assert!(work.is_complete().unwrap());
 }
+
+#[test]
+fn a_stream_that_joins_a_capture_allocates_from_its_pool() {
+    let (heap, joiner) = heap_and_stream(GIB);
+    let pools = [(); 2].map(|()| heap.new_pool().unwrap());
+    let captures = pools.each_ref().map(|pool| pool.begin_capture(&heap.new_stream().unwrap()).unwrap());
+    captures[1].join(&joiner).unwrap();
+    drop(heap.on(&joiner).alloc(SIZE).unwrap());
+    assert_eq!(pools.map(|pool| pool.on(&joiner).try_alloc_batch(&[SIZE])), [false, true]);
+}
