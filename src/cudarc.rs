@@ -3,7 +3,8 @@
 //! A [`Buffer`] is not a cudarc slice, because a kernel argument cannot see the stream that it is
 //! launched on. It is lent to a stream, and the guard of that loan is what cudarc takes.
 //!
-//! ```no_run
+//! ```
+//! # let _gpu = strict_gpu::Gpu::new();
 //! use cudarc::driver::CudaContext;
 //! use vmheap::cudarc::{Buffer, stream_of};
 //! use vmheap::{Config, Heap};

@@ -69,3 +69,7 @@ pub use snapshot::{ArenaSnapshot, Snapshot, Span, SpanState};
 pub use stats::{Metric, Stats, Usage, Work};
 pub use stream::{Fence, Stream};
 pub use subscription::Subscription;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
