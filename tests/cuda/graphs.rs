@@ -424,6 +424,8 @@ fn a_capture_that_nobody_announced_is_not_broken() {
     gpu.begin_capture(raw(&stream), CaptureMode::Global);
     drop(heap.on(&heap.new_stream().unwrap()).alloc(CHUNK).unwrap());
     assert!(matches!(heap.trim(), Err(Error::Driver(error)) if error.code() == 900));
+    let outside = heap.on(&heap.new_stream().unwrap()).alloc(CHUNK).unwrap();
+    assert!(matches!(outside.pin(&stream), Err(Error::Driver(error)) if error.code() == 900));
     gpu.end_capture(raw(&stream)).unwrap();
 }
 

@@ -3,7 +3,7 @@
 use std::thread;
 
 use strict_gpu::Gpu;
-use vmheap::{Error, Stream};
+use vmheap::{Error, Heap, Stream};
 
 use crate::rig::*;
 
@@ -123,9 +123,52 @@ fn a_per_thread_streams_block_can_be_freed_after_its_thread_has_gone() {
 }
 
 #[test]
+fn a_per_thread_stream_waits_for_no_other_and_can_be_awaited_from_any_thread() {
+    let gpu = Gpu::new();
+    let (stream, unrelated) = (Stream::cuda_per_thread(0).unwrap(), gpu.blocking_stream());
+    gpu.stall(unrelated);
+    gpu.noop(unrelated);
+    let fence = stream.fence().unwrap();
+    gpu.finish(raw(&stream));
+    let is_complete = fence.is_complete().unwrap();
+    gpu.resume_all();
+    assert!(is_complete);
+
+    gpu.noop(raw(&stream));
+    thread::scope(|scope| _ = scope.spawn(|| stream.synchronize().unwrap()));
+    assert!(gpu.is_idle(raw(&stream)));
+}
+
+#[test]
+fn another_thread_does_not_take_a_per_thread_stream_for_idle() {
+    let gpu = Gpu::new();
+    let mut config = config(1);
+    config.undeclared_uses = true;
+    let heap = Heap::cuda(Stream::cuda_per_thread(0).unwrap(), config).unwrap();
+    let [owner, taker] = streams(&heap);
+    let block = heap.on(&owner).alloc(CHUNK).unwrap();
+    gpu.stamp(heap.default_stream(), &block, 1);
+    drop(block);
+    thread::scope(|scope| _ = scope.spawn(|| poll(&heap)));
+    drop(gpu.stamped(heap.on(&taker), CHUNK, 2));
+}
+
+#[test]
+fn the_per_thread_handle_is_eager_however_it_is_adopted() {
+    let gpu = Gpu::new();
+    let (heap, _) = heap_of(1);
+    // SAFETY: this handle is always valid.
+    let stream = unsafe { Stream::from_raw(0, std::ptr::without_provenance_mut(2)) }.unwrap();
+    let block = heap.on(&stream).alloc(CHUNK).unwrap();
+    let before = gpu.calls("cuEventRecord");
+    drop(block);
+    assert_eq!(gpu.calls("cuEventRecord"), before + 1);
+}
+
+#[test]
 fn a_heap_can_default_to_the_legacy_stream() {
     let gpu = Gpu::new();
-    let heap = vmheap::Heap::cuda(Stream::cuda_legacy(0).unwrap(), config(8)).unwrap();
+    let heap = Heap::cuda(Stream::cuda_legacy(0).unwrap(), config(8)).unwrap();
     drop(gpu.stamped(heap.on(heap.default_stream()), 6 * CHUNK, 1));
     drop(gpu.stamped(heap.on(&heap.new_stream().unwrap()), 6 * CHUNK, 2));
     assert_empty(&gpu, &heap);
