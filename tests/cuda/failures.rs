@@ -3,8 +3,8 @@
 use strict_gpu::{ANY_CALL, Gpu};
 use vmheap::{Block, Budget, Error, Heap, Pool, Result, Sleep, Stream};
 
-use crate::compaction::{Scene, Strategy};
 use crate::rig::*;
+use crate::scene::{Scene, Strategy};
 
 /// Fails each driver call of `act` in turn, each time in a new scene. After the failure, and after a second
 /// try that must succeed, the heap validates and `verify` holds. At the end nothing has leaked.

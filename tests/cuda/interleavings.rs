@@ -137,7 +137,7 @@ fn a_block_that_is_freed_as_its_pool_dozes_off_can_be_borrowed() {
     let gpu = Gpu::new();
     let (heap, main) = heap_of(5);
     let (pool, unseen) = (heap.new_pool().unwrap(), gpu.stream());
-    let [owner, bystander] = [(); 2].map(|()| heap.new_stream().unwrap());
+    let [owner, bystander] = streams(&heap);
     let [kept, freed] = [KIB, 3 * CHUNK].map(|size| gpu.stamped(pool.on(&owner), size, 1));
     let [_stays, goes] = heap.on(&bystander).alloc_batch([KIB; 2]).unwrap();
     gpu.stall(unseen);

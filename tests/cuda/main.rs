@@ -2,6 +2,7 @@
 //!
 //! Its streams finish only when waited for, so a missing wait shows every time.
 
+mod captures;
 mod compaction;
 mod devices;
 mod failures;
@@ -12,6 +13,7 @@ mod mappings;
 mod mix;
 mod process;
 mod rig;
+mod scene;
 mod sleep;
 mod soak;
 mod stream_kinds;

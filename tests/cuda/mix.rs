@@ -5,7 +5,6 @@
 //!
 //! `VMHEAP_SEEDS=FIRST..END` runs other seeds than the usual few.
 
-mod graphs;
 mod program;
 
 use std::ops::Range;

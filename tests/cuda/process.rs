@@ -104,7 +104,7 @@ fn a_forked_child_is_refused_and_calls_nothing() {
             }
         });
         for _ in 0..8 {
-            // SAFETY: the child takes no lock but the allocator's, which is made for it, and leaves by `_exit`.
+            // SAFETY: the child takes no lock but glibc's, which a fork resets, and leaves by `_exit`.
             let child = unsafe { libc::fork() };
             if child == 0 {
                 // SAFETY: no precondition. It ends a child that hangs.

@@ -126,6 +126,13 @@ pub struct Captured {
     pub graph: Graph,
 }
 
+/// Replays after the work of `stream`, on a stream that the heap has never seen.
+pub fn replay_after(gpu: &Gpu, captured: &Captured, stream: &Stream) {
+    let launcher = gpu.stream();
+    gpu.order(raw(stream), launcher);
+    gpu.launch(captured.executable, launcher);
+}
+
 impl Kernels for Gpu {
     fn stamp(&self, stream: &Stream, memory: &impl Memory, seed: u32) {
         let (address, size) = memory.range();

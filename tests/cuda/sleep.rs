@@ -83,7 +83,7 @@ fn fifty_rounds_of_replaying_in_36_gib_and_churning_in_70() {
     let mut config = Config::default();
     config.chunk_size = Some(16 * MIB);
     let heap = heap_with(config);
-    let streams = [(); 3].map(|()| heap.new_stream().unwrap());
+    let streams = streams::<3>(&heap);
     let (pool, server, mut random) =
         (heap.new_pool().unwrap(), heap.default_stream(), fastrand::Rng::with_seed(4));
     let weights = gpu.stamped(pool.on(server), 30 * GIB, 0);

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use strict_gpu::CaptureMode;
 use vmheap::{Block, Capture, Pool, Sleep, Stream};
 
-use super::program::{Held, Program, attempt, insist};
+use super::blocks::Held;
+use super::{Program, attempt, insist};
 use crate::rig::{Captured, Kernels, raw};
 
 /// A block that a graph writes.
