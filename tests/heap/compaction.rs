@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
-use vmheap::{Backend, Budget, Cause, Heap, Rule};
+use vmheap::{Budget, Cause, Heap, Rule};
 
-use crate::predictor::eager;
-use crate::shadow::{Limit, Op, Setup, Shadow, Who, counts, ops, setup, size};
-use crate::support::{GIB, KIB, MIB, PAGE, Scene, config, layout, logged, trials};
+use crate::shadow::{Limit, Setup, Shadow, Who, counts, ops, setup, size};
+use crate::support::{GIB, KIB, MIB, PAGE, Scene, config, eager, layout, logged, trials};
 
 /// Half free, with no wholly free chunk.
 const SIEVE: &str = "M1 F1 M1 F1 M1 F1 M1 F1 M1 F1 M1 F1 M1 F1 M1 F1";
@@ -158,12 +157,6 @@ fn each_compaction_is_logged_with_its_cause_and_result() {
     assert_eq!(logged(|| (growing.alloc(KIB), growing.plan(&[MIB]))), [""; 0]);
 }
 
-fn after(setup: &Setup, ops: &[Op]) -> Shadow {
-    let mut shadow = Shadow::new(setup, Backend::Sim);
-    ops.iter().for_each(|op| shadow.apply(op));
-    shadow
-}
-
 proptest! {
     #![proptest_config(trials(100))]
 
@@ -173,7 +166,7 @@ proptest! {
         ops in ops(60),
         sizes in prop::collection::vec(size(), 1..4),
     ) {
-        let heap = &after(&setup, &ops).heap;
+        let heap = &Shadow::after(&setup, &ops).heap;
         // The first plan asks the streams how far they are, after which blocks may stop awaiting them.
         let plan = heap.plan(&sizes).unwrap();
         let state = || (heap.snapshot().unwrap(), heap.work());
@@ -194,7 +187,7 @@ proptest! {
         micros in prop::option::of(0..600u64),
     ) {
         // The report's largest span is of either arena, and only the large one is gathered.
-        let mut shadow = after(&Setup { one_arena: true, ..setup }, &ops);
+        let mut shadow = Shadow::after(&Setup { one_arena: true, ..setup }, &ops);
         let is_over = (0..200).any(|_| {
             let report = shadow.compact(Who::default(), Limit { bytes: Some(bytes), micros });
             let is_idle = report.work.copied_bytes == 0 && report.relocated_bytes == 0;

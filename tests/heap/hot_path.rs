@@ -5,8 +5,7 @@ use std::cell::Cell;
 
 use vmheap::{Block, Heap};
 
-use crate::predictor::eager;
-use crate::support::{GIB, KIB, MIB, PAGE, config};
+use crate::support::{GIB, KIB, MIB, PAGE, config, eager};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };

@@ -2,8 +2,7 @@
 
 use vmheap::{Config, Heap};
 
-use crate::predictor::eager;
-use crate::support::{GIB, MIB, PAGE, Scene, config, rounded};
+use crate::support::{GIB, MIB, PAGE, Scene, config, eager, rounded};
 
 /// In pages, with room for `more`.
 fn pages(text: &str, more: u64) -> Scene {

@@ -2,13 +2,7 @@
 
 use vmheap::{Config, Heap, Rule};
 
-use crate::support::{GIB, KIB, MIB, PAGE, Scene, config, layout};
-
-/// The same, with rules 1 and 2 out of the way.
-pub fn eager(mut config: Config) -> Config {
-    (config.max_reserved_threshold, config.cur_allocated_threshold) = (Some(0), Some(0));
-    config
-}
+use crate::support::{GIB, KIB, MIB, PAGE, Scene, config, eager, layout};
 
 /// A heap with holes of 8, 6 and 4 MiB: 22 MiB reserved and 4 allocated.
 fn holes(change: impl FnOnce(&mut Config)) -> Scene {

@@ -11,16 +11,12 @@ proptest! {
 
     #[test]
     fn any_script_keeps_the_promises(setup in setup(48), ops in ops(120)) {
-        let mut shadow = Shadow::new(&setup, Backend::Sim);
-        ops.iter().for_each(|op| shadow.apply(op));
-        shadow.finish();
+        Shadow::after(&setup, &ops).finish();
     }
 
     #[test]
     fn movable_blocks_fill_the_device(setup in setup(48), ops in ops(120)) {
-        let mut shadow = Shadow::new(&Setup { all_movable: true, remap: true, pools: 1, ..setup }, Backend::Sim);
-        ops.iter().for_each(|op| shadow.apply(op));
-        shadow.finish();
+        Shadow::after(&Setup { all_movable: true, remap: true, pools: 1, ..setup }, &ops).finish();
     }
 }
 

@@ -37,6 +37,12 @@ pub fn config(capacity: u64, chunk: u64) -> Config {
     config
 }
 
+/// `config`, with the predictor's rules 1 and 2 out of the way.
+pub fn eager(mut config: Config) -> Config {
+    (config.max_reserved_threshold, config.cur_allocated_threshold) = (Some(0), Some(0));
+    config
+}
+
 pub fn rounded(size: u64) -> u64 {
     size.next_multiple_of(512)
 }

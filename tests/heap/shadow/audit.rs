@@ -106,12 +106,10 @@ impl Shadow {
         assert_eq!(total(|_, state| matches!(state, SpanState::Live { .. })), allocated);
         assert_eq!(stats.active.current, allocated + total(|_, state| state == SpanState::Awaiting));
         assert_eq!(stats.allocations - stats.frees, self.blocks.len() as u64);
-        assert!(
-            total(|arena, state| !arena.asleep && state != SpanState::Unmapped) <= stats.reserved.current
-        );
+        let homes = total(|arena, state| !arena.asleep && state != SpanState::Unmapped);
+        assert!(homes <= stats.reserved.current);
         assert!(stats.reserved.peak <= self.setup.capacity);
         if !self.setup.late_unmap {
-            let homes = total(|arena, state| !arena.asleep && state != SpanState::Unmapped);
             let stale: u64 = snapshot.arenas.iter().map(|it| it.stale_mappings * it.chunk_size).sum();
             assert!(homes + stale <= stats.reserved.current, "a chunk has two addresses");
         }
