@@ -150,6 +150,7 @@ fn each_call_of_making_a_heap() {
         gpu.stop_failing();
         assert!(matches!(heap, Ok(_) | Err(Error::Driver(_))), "{heap:?}");
         if gpu.failures_injected() == 0 {
+            assert!(heap.is_ok() && nth > 1, "{heap:?}");
             break;
         }
     }

@@ -61,7 +61,8 @@ fn one_thread() {
 
 #[test]
 fn several_threads() {
-    for seed in seeds(0..16) {
+    // Those from 16 on have a listener.
+    for seed in seeds(0..20) {
         println!("seed {seed}");
         let gpu = Gpu::new();
         let heap = heap_for(&gpu, seed, 48 * MIB);
