@@ -4,9 +4,8 @@
 //! any other order could have given another result is judged by vector clocks, and *completion* is mere
 //! bookkeeping that lags as far as the rules permit.
 //!
-//! Layers, each using only those after it: `exports` (the C ABI), `entry` (lock, waiting, fork, exit),
-//! `driver` and the modules that implement it (`context`, `stream`, `event`, `capture`, `graph`, `work`,
-//! `kernels`, `callbacks`), `memory`, then `races`, `progress` and `clock`.
+//! A call passes through `exports` (the C ABI) and `entry` (lock, waiting, fork, exit) to `Driver`, which holds all
+//! state and has its methods in the module of each topic. `races`, `progress` and `clock` know nothing of it.
 
 mod abi;
 mod callbacks;

@@ -31,8 +31,8 @@ pub struct Settings {
     pub memory: u64,
     pub granularity: u64,
     pub address_space: u64,
-    /// Bytes that other processes hold, by device.
-    pub taken: [u64; MAX_DEVICES],
+    /// Bytes that other processes hold on each device.
+    pub taken: u64,
     pub compute_major: u8,
     pub vmm: bool,
     pub rdma: bool,
@@ -51,7 +51,7 @@ impl Default for Settings {
             memory: 80 << 30,
             granularity: 2 << 20,
             address_space: u64::MAX,
-            taken: [0; MAX_DEVICES],
+            taken: 0,
             compute_major: 8,
             vmm: true,
             rdma: true,
@@ -103,12 +103,12 @@ impl Driver {
     pub fn set(&mut self, name: &str, value: &str) -> Result {
         let settings = &mut self.settings;
         let switch = || number(value).map(|value| value != 0);
-        match per_device(name)? {
-            ("devices", None) => {
+        match name {
+            "devices" => {
                 require!(number(value)? <= MAX_DEVICES as u64, "at most {MAX_DEVICES} devices");
                 settings.devices = number(value)? as usize;
             }
-            ("granularity", None) => {
+            "granularity" => {
                 let bytes = number(value)?;
                 require!(
                     bytes.is_power_of_two() && bytes >= 64 << 10,
@@ -116,23 +116,22 @@ impl Driver {
                 );
                 settings.granularity = bytes;
             }
-            ("memory", None) => settings.memory = number(value)?,
-            ("address_space", None) => settings.address_space = number(value)?,
-            ("taken", None) => settings.taken.fill(number(value)?),
-            ("taken", Some(device)) => settings.taken[device] = number(value)?,
-            ("compute_major", None) => settings.compute_major = number(value)? as u8,
-            ("vmm", None) => settings.vmm = switch()?,
-            ("rdma", None) => settings.rdma = switch()?,
-            ("peer_access", None) => settings.peer_access = switch()?,
-            ("stall_timeout_ms", None) => settings.stall_timeout_ms = number(value)?,
-            ("print", None) => settings.print = switch()?,
-            ("fatal", None) => settings.fatal = switch()?,
-            ("check_leaks", None) => settings.check_leaks = switch()?,
-            ("shut_down_at_exit", None) => settings.shut_down_at_exit = switch()?,
-            ("shut_down", None) => self.shut_down = switch()?,
-            ("lost", None) => self.sticky = Some(number(value)? as Code).filter(|&code| code != 0),
-            ("seed", None) => self.progress.random.seed(number(value)?),
-            ("pace", None) => {
+            "memory" => settings.memory = number(value)?,
+            "address_space" => settings.address_space = number(value)?,
+            "taken" => settings.taken = number(value)?,
+            "compute_major" => settings.compute_major = number(value)? as u8,
+            "vmm" => settings.vmm = switch()?,
+            "rdma" => settings.rdma = switch()?,
+            "peer_access" => settings.peer_access = switch()?,
+            "stall_timeout_ms" => settings.stall_timeout_ms = number(value)?,
+            "print" => settings.print = switch()?,
+            "fatal" => settings.fatal = switch()?,
+            "check_leaks" => settings.check_leaks = switch()?,
+            "shut_down_at_exit" => settings.shut_down_at_exit = switch()?,
+            "shut_down" => self.shut_down = switch()?,
+            "lost" => self.sticky = Some(number(value)? as Code).filter(|&code| code != 0),
+            "seed" => self.progress.random.seed(number(value)?),
+            "pace" => {
                 self.progress.pace = match value {
                     "slow" => Pace::Slow,
                     "prompt" => Pace::Prompt,
@@ -140,9 +139,9 @@ impl Driver {
                     _ => violation!(INVALID_VALUE, "pace is slow, prompt or random, not {value:?}"),
                 }
             }
-            ("fail", None) if value.is_empty() => self.calls.faults.clear(),
-            ("fail", None) => self.calls.faults.push(fault(value, false)?),
-            ("fail_randomly", None) => self.calls.faults.push(fault(value, true)?),
+            "fail" if value.is_empty() => self.calls.faults.clear(),
+            "fail" => self.calls.faults.push(fault(value, false)?),
+            "fail_randomly" => self.calls.faults.push(fault(value, true)?),
             _ => violation!(INVALID_VALUE, "there is no setting {name:?}"),
         }
         Ok(())
@@ -154,7 +153,7 @@ impl Driver {
         Ok(match per_device(name)? {
             ("bytes", None) => memory.devices.iter().map(|device| device.used).sum(),
             ("bytes", Some(device)) => memory.devices[device].used,
-            ("peak_bytes", device) => memory.devices[device.unwrap_or(0)].peak,
+            ("peak_bytes", None) => memory.devices[0].peak,
             ("reserved_addresses", None) => memory.reserved_addresses,
             ("failures_injected", None) => self.calls.failures_injected,
             ("abandoned", None) => self.abandoned,
@@ -181,7 +180,6 @@ impl Driver {
             "captures" => self.captures.len(),
             "thread_changes" => self.threads.values().filter(|thread| thread.is_changed()).count(),
             "blocked_threads" => self.blocked_threads,
-            "violations" => self.violations.len(),
             _ => violation!(INVALID_VALUE, "there is no figure {name:?}"),
         })
     }

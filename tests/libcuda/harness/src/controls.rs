@@ -13,10 +13,6 @@ use crate::{Gpu, Stream};
 /// leading `!` excludes, and the last entry that matches decides: `"cuMem*,!cuMemRelease"`.
 pub const ANY_CALL: &str = "*";
 
-/// Every call but those that restore a thread's state or drop a context, stream or event. When one of those
-/// fails, a leak is all that a caller can do about it.
-pub const ANY_RECOVERABLE_CALL: &str = "*,!cuCtxPopCurrent,!cuThreadExchangeStreamCaptureMode,!cuDevicePrimaryCtxRelease,!cuStreamDestroy,!cuEventDestroy";
-
 /// When queued work finishes, if the host does not wait for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
@@ -44,8 +40,6 @@ pub struct Live {
     pub events: u64,
     /// Streams, less the legacy and per-thread ones.
     pub streams: u64,
-    /// References to primary contexts.
-    pub context_retains: u64,
 }
 
 fn c(text: impl Display) -> CString {
@@ -171,7 +165,6 @@ impl Gpu {
             reservations: self.get("reservations"),
             events: self.get("events"),
             streams: self.get("streams"),
-            context_retains: self.get("context_retains"),
         }
     }
 

@@ -21,7 +21,7 @@ mod work;
 use std::path::Path;
 use std::process::Command;
 
-pub use controls::{ANY_CALL, ANY_RECOVERABLE_CALL, Live, Pace};
+pub use controls::{ANY_CALL, Live, Pace};
 pub use gpu::Gpu;
 pub use work::{CaptureMode, Event, Graph, Stream};
 

@@ -105,7 +105,7 @@ impl Memory {
 
     pub fn free_bytes(&mut self, device: Device, settings: &Settings) -> u64 {
         self.release_closed_exports();
-        settings.memory.saturating_sub(settings.taken[device]).saturating_sub(self.devices[device].used)
+        settings.memory.saturating_sub(settings.taken).saturating_sub(self.devices[device].used)
     }
 
     fn charge(&mut self, device: Device, len: u64, settings: &Settings) -> Result {
