@@ -1,7 +1,7 @@
 //! What all handles to one heap share, and the lock around its books.
 //!
-//! `hot` and `predict` work under the bare lock. Everything else runs in a [`Session`], and each
-//! module adds one job to it.
+//! `hot`, `predict` and `inspect` work under the bare lock. The other modules each add one job to a
+//! [`Session`].
 
 mod allocate;
 mod batch;

@@ -50,7 +50,7 @@ pub enum Error {
     /// An argument is out of range, or the object is in no state for the call.
     #[error("{0}")]
     InvalidArgument(String),
-    /// [`Heap::validate`](crate::Heap::validate) found a bug in vmheap.
+    /// A check, such as [`Heap::validate`](crate::Heap::validate), found a bug in vmheap.
     #[error("the heap's books are wrong; this must hold and does not: {0}")]
     Corrupt(&'static str),
 }
@@ -98,18 +98,21 @@ pub enum Unavailable {
     #[error(
         "no CUDA driver: cannot load libcuda.so.1 ({detail}); install the NVIDIA driver, or use the host backend"
     )]
+    #[non_exhaustive]
     NoDriver {
         /// What the loader said.
         detail: String,
     },
     /// The driver lacks a call.
     #[error("the CUDA driver is too old: it has no {missing}; vmheap needs one for CUDA 12 or later")]
+    #[non_exhaustive]
     OldDriver {
         /// The call's name.
         missing: &'static str,
     },
     /// There is no GPU of that number.
     #[error("no GPU {ordinal}: the CUDA driver sees {count}; check CUDA_VISIBLE_DEVICES")]
+    #[non_exhaustive]
     NoDevice {
         /// The number asked for.
         ordinal: u32,
@@ -118,6 +121,7 @@ pub enum Unavailable {
     },
     /// The GPU cannot map physical memory into reserved addresses.
     #[error("GPU {ordinal} does not support virtual memory management (VMM)")]
+    #[non_exhaustive]
     NoVmm {
         /// Its number.
         ordinal: u32,

@@ -46,7 +46,7 @@ impl Heap {
     /// A heap on the GPU that `stream` belongs to, with `stream` as its default.
     #[cfg(feature = "cuda")]
     pub fn cuda(stream: Stream, config: Config) -> Result<Self> {
-        let driver = crate::driver::cuda::Cuda::new(stream.queue())?;
+        let driver = stream.while_alive(crate::driver::cuda::Cuda::new)?;
         Ok(Self { engine: Arc::new(Engine::new(Box::new(driver), stream, config)?) })
     }
 

@@ -34,7 +34,7 @@ compile_error!("vmheap runs on 64-bit Linux only");
 mod block;
 mod compaction;
 mod config;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "cudarc-0-19")]
 pub mod cudarc;
 mod device;
 #[allow(unsafe_code, reason = "the edge")]

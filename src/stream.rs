@@ -2,7 +2,9 @@
 
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code, reason = "adopting a raw handle")]
-pub(crate) mod cuda;
+mod cuda;
+#[cfg(feature = "cudarc-0-19")]
+pub(crate) mod weak;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -86,7 +88,8 @@ impl Stream {
     }
 
     /// Fences the stream for the last time. From then on its handle is not touched, so an adopted one
-    /// may be destroyed. Its blocks stay valid and can be freed; nothing more can be queued on it.
+    /// may be destroyed. Its blocks stay valid, and can be pinned elsewhere and freed. Nothing more can
+    /// be queued on it, not even their `read` or `write`.
     pub fn retire(&self) -> Result<()> {
         self.ensure_same_process()?;
         let mut last_event = self.0.last_event.write();
@@ -132,8 +135,9 @@ impl Stream {
         self.0.last_event.read_recursive().as_ref().map_or_else(|| self.0.queue.capture_id(), |_| Ok(None))
     }
 
-    pub(crate) fn queue(&self) -> &Queue {
-        &self.0.queue
+    /// The number of its GPU.
+    pub(crate) fn ordinal(&self) -> Option<u32> {
+        self.0.queue.ordinal()
     }
 
     pub(crate) fn is_eager(&self) -> bool {

@@ -11,7 +11,7 @@ use crate::driver::cuda::Queue;
 use crate::driver::fork::Process;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
-use crate::stream::cuda::WeakStream;
+use crate::stream::weak::WeakStream;
 
 const PER_THREAD_HANDLE: usize = 2;
 

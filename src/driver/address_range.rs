@@ -24,8 +24,8 @@ pub(crate) struct AddressRange {
     chunks: Vec<Physical>,
 }
 
-/// Bytes that stay mapped, and that nothing else touches, while the host copies them without the lock:
-/// those of a pinned block, or of a pool that is frozen and closed.
+/// Bytes that the host copies without the lock. It may do so only while they are held still: their
+/// block is pinned, or their pool is frozen, closed and mapped.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Still {
     address: Address,
@@ -43,12 +43,12 @@ impl Still {
     }
 
     pub(crate) fn read(self, driver: &dyn Driver, offset: u64, into: &mut [u8], queue: &Queue) -> Result<()> {
-        // SAFETY: the range is within bytes that stay mapped. A block is written only when borrowed exclusively.
+        // SAFETY: the range is held still, and a write would need the block exclusively or the pool open.
         unsafe { driver.read(self.address_of(offset, into.len())?, into, queue) }
     }
 
     pub(crate) fn write(self, driver: &dyn Driver, offset: u64, bytes: &[u8], queue: &Queue) -> Result<()> {
-        // SAFETY: as for `read`.
+        // SAFETY: the range is held still, and its block is borrowed exclusively or its pool is closed.
         unsafe { driver.write(self.address_of(offset, bytes.len())?, bytes, queue) }
     }
 }
@@ -94,7 +94,6 @@ impl AddressRange {
         self.base + u64::from(slot.0) * chunk
     }
 
-    /// The books must hold `extent` still whenever the result is used.
     pub(crate) fn still(&self, extent: Extent) -> Still {
         Still { address: self.base + extent.start, size: extent.size() }
     }

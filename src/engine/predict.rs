@@ -6,7 +6,7 @@ use super::{Asker, Books, Engine};
 use crate::compaction::{Prediction, Rule};
 
 impl Books {
-    /// The asker's pool and stream. No capture is open, or a gate would have been shut.
+    /// The asker's pool and stream. The gates were open just now, so no capture's pool is looked for.
     #[inline]
     fn place_of(&self, asker: Asker) -> (PoolId, StreamId) {
         (asker.pool.unwrap_or(PoolId::DEFAULT), self.streams.find_or_nobody(asker.stream))

@@ -88,8 +88,7 @@ impl Session<'_> {
         let known = self.books.streams.find_or_nobody(stream);
         if known != StreamId::NOBODY {
             return Ok(known);
-        } else if stream.queue().ordinal().is_some() != self.engine.default_stream.queue().ordinal().is_some()
-        {
+        } else if stream.ordinal().is_some() != self.engine.default_stream.ordinal().is_some() {
             return Err(Error::ForeignStream);
         }
         let recycled = self.find_abandoned();

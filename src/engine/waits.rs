@@ -57,7 +57,7 @@ impl Session<'_> {
 
     /// Whether the stream is of the heap's own device.
     pub(super) fn is_here(&self, stream: &Stream) -> bool {
-        stream.queue().ordinal() == self.engine.default_stream.queue().ordinal()
+        stream.ordinal() == self.engine.default_stream.ordinal()
     }
 
     /// Lets go of the lock until the whole device is idle. That would invalidate a capture, so none

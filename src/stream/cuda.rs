@@ -1,9 +1,8 @@
 //! Making streams on a GPU, and adopting them.
 
 use std::ffi::c_void;
-use std::sync::{Arc, Weak};
 
-use super::{Inner, Stream};
+use super::Stream;
 use crate::driver::{Queue, cuda};
 use crate::error::Result;
 
@@ -60,22 +59,5 @@ impl Stream {
     pub(crate) fn from_cuda(queue: cuda::Queue, eager: bool) -> Self {
         let eager = eager || queue.is_per_thread();
         Self::new(Queue::Cuda(queue), eager)
-    }
-}
-
-/// A stream that this does not keep alive.
-pub(crate) struct WeakStream(Weak<Inner>);
-
-impl WeakStream {
-    pub(crate) fn new(stream: &Stream) -> Self {
-        Self(Arc::downgrade(&stream.0))
-    }
-
-    pub(crate) fn upgrade(&self) -> Option<Stream> {
-        self.0.upgrade().map(Stream)
-    }
-
-    pub(crate) fn is_alive(&self) -> bool {
-        self.0.strong_count() > 0
     }
 }

@@ -40,7 +40,10 @@ fn no_gpu_is_an_error() {
     for (count, ordinal) in [(0, 0), (2, 2)] {
         let gpu = Gpu::new();
         gpu.set_devices(count);
-        assert_eq!(why_unavailable(ordinal), Unavailable::NoDevice { ordinal, count });
+        let Unavailable::NoDevice { ordinal: asked, count: seen, .. } = why_unavailable(ordinal) else {
+            panic!()
+        };
+        assert_eq!((asked, seen), (ordinal, count));
     }
 }
 
@@ -48,7 +51,7 @@ fn no_gpu_is_an_error() {
 fn no_vmm_is_an_error() {
     let gpu = Gpu::new();
     gpu.set_vmm(false);
-    assert_eq!(why_unavailable(0), Unavailable::NoVmm { ordinal: 0 });
+    assert!(matches!(why_unavailable(0), Unavailable::NoVmm { ordinal: 0, .. }));
 }
 
 #[test]
@@ -114,6 +117,7 @@ fn a_forked_child_is_refused_and_calls_nothing() {
                     heap.trim().map(drop),
                     pool.sleep(Sleep::DiscardContents),
                     stream.synchronize(),
+                    Heap::cuda(stream.clone(), config(8)).map(drop),
                     block.take().map_or(Ok(()), |block| block.record_stream(&stream)),
                 ];
                 let is_refused = results.iter().all(|result| matches!(result, Err(Error::Forked)));

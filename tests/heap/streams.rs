@@ -98,6 +98,7 @@ fn a_retired_streams_blocks_stay_valid_and_its_work_is_still_awaited() {
     let work = retired.fence().unwrap();
     retired.retire().unwrap();
     assert!(matches!(retired.wait(&work), Err(Error::RetiredStream)));
+    assert!(matches!(block.read(0, &mut [0]), Err(Error::RetiredStream)));
     drop(block);
     let _block = heap.alloc(MIB).unwrap();
     heap.default_stream().synchronize().unwrap();

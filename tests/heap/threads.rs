@@ -99,3 +99,11 @@ fn pools_sleep_and_wake_while_others_allocate() {
     let work = |thread| if thread < 2 { (0..5).for_each(|_| nap()) } else { churn(&heap, thread, 25, false) };
     crowd(&heap, 5, work, nap);
 }
+
+/// Losing one of these would break programs, and nothing else would show it.
+const _: fn() = || {
+    use vmheap::*;
+    fn is_shareable<T: Send + Sync + Unpin>() {}
+    is_shareable::<(Heap, On, Block, Movable, Pinned, NoCompact, Subscription, Stream, Fence)>();
+    is_shareable::<(Pool, Checkpoint, Capture, Graph, Config, Error, Event, Snapshot)>();
+};
