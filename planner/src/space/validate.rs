@@ -72,6 +72,12 @@ mod tests {
     }
 
     #[test]
+    fn a_span_that_has_lost_its_link_is_found() {
+        let found = complaint(|space, block| space.arenas[0].spans[block.span].prev = block.span);
+        assert_eq!(found, "spans tile the range");
+    }
+
+    #[test]
     fn a_slot_mapped_twice_is_found() {
         let found = complaint(|space, _| {
             let chunks = &mut space.arenas[0].chunks;

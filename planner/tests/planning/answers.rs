@@ -2,7 +2,8 @@
 
 use vmheap_planner::Step::{Create, Map, Release, Settle, Unmap, Vacate, Wait};
 use vmheap_planner::{
-    BlockFlags, Cost, Evidence, Mark, Move, Obstacle, PoolId, Prices, Request, Shortage, Slot, Step, Verdict,
+    ArenaId, BlockFlags, Cost, Evidence, Mark, Move, Obstacle, Plan, PoolId, Prices, Request, Shortage, Slot,
+    Step, Verdict,
 };
 
 use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, request, slots, units};
@@ -38,6 +39,8 @@ fn a_plan_costs_the_sum_of_its_steps() {
     let mut total = Cost::default();
     steps.chunks(4).for_each(|part| total += plan(part).cost(CHUNK));
     assert_eq!([total, plan(&steps).cost(CHUNK)], [expected; 2]);
+    total += Cost { host_waits: 2, ..Cost::default() };
+    assert_eq!(total.host_waits, 2);
     assert_eq!(Prices::default().micros(&total), f64::from(40 + 216 + 152 + 150 + 3072 + 6400));
 }
 
@@ -90,6 +93,18 @@ fn a_shortage_blames_the_blocks_beside_stranded_bytes() {
         obstacles: vec![strands(1, 3), strands(0, 2), strands(3, 1)],
     };
     assert_eq!(books.space.shortage(PoolId::DEFAULT, OURS), expected);
+}
+
+#[test]
+fn free_bytes_at_the_end_of_the_addresses_are_stranded_too() {
+    let Books { mut space, .. } = Books::drawn("F4");
+    let small = ArenaId(0);
+    space.open_arena(small, 1);
+    let steps = vec![Create, Map { slot: Slot(0), twin: None }, Settle(slots(0, 1))];
+    space.rehearse(&Plan { arena: small, stream: OURS, steps });
+    space.take(small, OURS, 512, BlockFlags::empty()).unwrap();
+    let shortage = space.shortage(PoolId::DEFAULT, OURS);
+    assert_eq!((shortage.stranded, shortage.fixed), ((2 << 20) - 512, 0));
 }
 
 #[test]

@@ -38,6 +38,16 @@ pub fn plan(steps: &[Step]) -> Plan {
     Plan { arena: LARGE, stream: OURS, steps: steps.to_vec() }
 }
 
+/// From words such as `U2 M1 F1 G4`: fixed, movable, free and gap, in units.
+pub fn parse(text: &str) -> Vec<(Kind, Bytes)> {
+    let part = |word: &str| {
+        let kinds = [('U', Kind::Fixed), ('M', Kind::Movable), ('F', Kind::Free), ('G', Kind::Gap)];
+        let (_, kind) = kinds.into_iter().find(|it| word.starts_with(it.0)).unwrap();
+        (kind, word[1..].parse::<u64>().unwrap() * UNIT)
+    };
+    text.split_whitespace().map(part).collect()
+}
+
 pub fn rules(capacity: Bytes) -> Rules {
     Rules {
         capacity,
@@ -110,19 +120,17 @@ pub struct Books {
 }
 
 impl Books {
-    /// From words such as `U2 M1 F1 G4`: fixed, movable, free and gap, in units.
     pub fn drawn(text: &str) -> Self {
-        let part = |word: &str| {
-            let kinds = [('U', Kind::Fixed), ('M', Kind::Movable), ('F', Kind::Free), ('G', Kind::Gap)];
-            let (_, kind) = kinds.into_iter().find(|it| word.starts_with(it.0)).unwrap();
-            (kind, word[1..].parse::<u64>().unwrap() * UNIT)
-        };
-        Self::new(&text.split_whitespace().map(part).collect::<Vec<_>>())
+        Self::new(&parse(text))
     }
 
     /// A full device with eight times as many addresses. Gaps are whole chunks, and the rest of the last
     /// chunk is free.
     pub fn new(parts: &[(Kind, Bytes)]) -> Self {
+        Self::with_policy(parts, Policy::new(0.0))
+    }
+
+    pub fn with_policy(parts: &[(Kind, Bytes)], policy: Policy) -> Self {
         let (mut end, mut slots, mut blocks) = (0, Vec::new(), Vec::new());
         for &(kind, size) in parts {
             let extent = Extent::at(end, size);
@@ -135,7 +143,7 @@ impl Books {
             }
         }
         slots.dedup();
-        let mut space = Space::new(rules(slots.len() as u64 * CHUNK), Policy::new(0.0));
+        let mut space = Space::new(rules(slots.len() as u64 * CHUNK), policy);
         assert_eq!([space.add_stream(), space.add_stream()], [OURS, THEIRS]);
         space.open_arena(LARGE, (slots.len() as u32 * 8).max(end.div_ceil(CHUNK) as u32));
         for slot in slots {

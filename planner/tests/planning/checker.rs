@@ -106,6 +106,17 @@ fn another_streams_bytes_take_a_wait_for_all_their_work() {
 }
 
 #[test]
+fn a_chunk_that_settles_with_unfinished_uses_cannot_be_unmapped() {
+    let Books { mut space, blocks } = Books::drawn("U4 F4");
+    space.free(blocks[0]);
+    let books = Books { space, blocks };
+    let there_and_away =
+        [alias(2, 0), Vacate(slots(0, 1)), Settle(slots(2, 1)), Vacate(slots(2, 1)), Unmap(Slot(2))];
+    rejects(&books, &there_and_away, Fault::UnmapsInUse);
+    accepts(&Books::drawn("F8"), &there_and_away);
+}
+
+#[test]
 fn a_block_used_on_another_stream_takes_a_wait_freed_or_not() {
     let mut books = Books::drawn("M4 F4");
     books.space.use_until_now(books.blocks[0], THEIRS);

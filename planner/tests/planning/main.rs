@@ -2,6 +2,7 @@
 
 mod answers;
 mod best_fit;
+mod bookkeeping;
 mod books;
 mod checker;
 mod copying;

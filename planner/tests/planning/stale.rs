@@ -41,6 +41,13 @@ fn at_the_limit_the_host_waits_for_those_past_the_cap() {
     assert_eq!(books.space.route(request(129 * CHUNK)), Route::Exhausted);
 }
 
+#[test]
+fn a_chunk_that_is_remembered_twice_in_a_window_serves_once() {
+    let mut books = Books::drawn("U4 G8 U4 F4 U4 F4 U4");
+    books.space.rehearse(&plan(&[1, 2].map(|slot| Map { slot: Slot(slot), twin: Some(Slot(4)) })));
+    assert_eq!(books.make_room(2 * CHUNK).map(|cost| (cost.mapped, cost.unmapped)), Some((1, 1)));
+}
+
 /// Runs a step that allocates `size` and maps the last chunk at a fresh slot. Returns whether it ended by going back.
 fn step(books: &mut Books, size: u64, remaps: bool) -> bool {
     let block = books.space.take(LARGE, OURS, size, BlockFlags::empty()).unwrap();
@@ -105,5 +112,17 @@ fn a_chunk_that_is_in_use_or_frozen_does_not_go_back() {
     frozen.set_frozen(PoolId::DEFAULT, true);
     assert_eq!(frozen.end_step(OURS), None);
     books.space.take(LARGE, OURS, 512, BlockFlags::empty()).unwrap();
+    assert_eq!(books.space.end_step(OURS), Some(plan(&[])));
+}
+
+#[test]
+fn another_chunk_that_is_mapped_at_an_old_home_does_not_go_there() {
+    let mut books = Books::drawn("F4 U4 F4 G400");
+    rewinds(&mut books, [512; 3].into_iter());
+    let away = [Map { slot: Slot(50), twin: Some(Slot(5)) }, Vacate(slots(5, 1)), Settle(slots(50, 1))];
+    books.space.rehearse(&plan(&away));
+    books.space.finish(books.space.timeline.now(OURS));
+    books.space.rehearse(&plan(&[Unmap(Slot(5)), Map { slot: Slot(5), twin: Some(Slot(0)) }]));
+    books.space.count_allocation(512);
     assert_eq!(books.space.end_step(OURS), Some(plan(&[])));
 }

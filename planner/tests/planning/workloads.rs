@@ -3,8 +3,10 @@
 //! A worse choice among valid plans breaks no rule, so only these totals show it. They are what the planner
 //! does, not what it must do: change them with a heuristic, once the traces show that to be no worse.
 
-use vmheap_planner::{Cost, Rules};
+use fastrand::Rng;
+use vmheap_planner::{Cost, Prices, Rules};
 
+use crate::books::{Books, CHUNK, Kind, LARGE};
 use crate::program::{Shape, Totals, run};
 
 const SEEDS: u64 = 6;
@@ -119,4 +121,48 @@ fn remapping_off() {
         178 moves, 282 copies, 1695987 KiB; waits 359 device, 6 host
         216 refusals, 3477148 KiB available, 5859328 KiB short; 360816 KiB gathered";
     assert_totals(without_remapping(busy()), expected);
+}
+
+/// Islands of blocks and small holes, in sixteenths of a chunk.
+fn fragmented(rng: &mut Rng, fixed: f64) -> Books {
+    let (mut parts, mut end) = (Vec::new(), 0);
+    let (most_hole, most_block) = (rng.u64(2..24), rng.u64(2..40));
+    for _ in 0..rng.u32(1..8) {
+        for _ in 0..rng.u32(1..8) {
+            let kind = if rng.f64() < fixed { Kind::Fixed } else { Kind::Movable };
+            let (hole, block) = (rng.u64(..most_hole), rng.u64(1..most_block));
+            parts.extend([(Kind::Free, hole), (kind, block)]);
+            end += hole + block;
+        }
+        parts.extend([(Kind::Free, end.next_multiple_of(16) - end), (Kind::Gap, rng.u64(..3) * 16)]);
+        end = 0;
+    }
+    parts.retain(|part| part.1 > 0);
+    Books::new(&Vec::from_iter(parts.into_iter().map(|(kind, size)| (kind, size * CHUNK / 16))))
+}
+
+#[test]
+fn copying_in_fragmented_heaps() {
+    let totals = [(0.0, true, true), (0.2, true, true), (0.1, false, true), (0.1, true, false)].map(
+        |(fixed, late_unmap, remap)| {
+            let (mut rng, mut total, mut refusals) = (Rng::with_seed(1), Cost::default(), 0);
+            for _ in 0..400 {
+                let mut books = fragmented(&mut rng, fixed);
+                let rules = &mut books.space.rules;
+                (rules.late_unmap, rules.remap) = (late_unmap, remap);
+                rules.capacity += rng.u64(..3) / 2 * CHUNK;
+                let size = rng.u64(..=books.space.arena(LARGE).free_bytes() + books.space.headroom());
+                match books.make_room(size.next_multiple_of(CHUNK / 16)) {
+                    Some(cost) => total += cost,
+                    None => refusals += 1,
+                }
+            }
+            (Prices::default().micros(&total) as u64, total.copies, refusals)
+        },
+    );
+    assert_eq!(
+        totals,
+        [(138_240, 2871, 5), (68_192, 1346, 99), (72_902, 1373, 92), (6928, 522, 163)],
+        "the totals have changed: microseconds, copies and refusals"
+    );
 }
