@@ -97,6 +97,24 @@ fn a_loan_waits_for_the_loan_before_and_not_for_later_work() -> Outcome {
 }
 
 #[test]
+fn a_stream_waits_once_for_a_write_however_often_it_borrows() -> Outcome {
+    for is_writing in [false, true] {
+        let rig = Rig::new();
+        let mut buffer = rig.zeroed();
+        drop(buffer.on_mut(&rig.copy)?);
+        let before = rig.gpu.calls("cuStreamWaitEvent");
+        for _ in 0..3 {
+            match is_writing {
+                true => drop(buffer.on_mut(&rig.compute)?),
+                false => drop(buffer.on(&rig.compute)?),
+            }
+        }
+        assert_eq!(rig.gpu.calls("cuStreamWaitEvent") - before, 1);
+    }
+    Ok(())
+}
+
+#[test]
 fn halves_lent_at_once_are_both_awaited() -> Outcome {
     let rig = Rig::new();
     let mut buffer = rig.zeroed();
