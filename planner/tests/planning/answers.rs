@@ -93,6 +93,8 @@ fn a_shortage_blames_the_blocks_beside_stranded_bytes() {
         obstacles: vec![strands(1, 3), strands(0, 2), strands(3, 1)],
     };
     assert_eq!(books.space.shortage(PoolId::DEFAULT, OURS), expected);
+    books.space.set_pinned(books.blocks[3], true);
+    assert_eq!(books.space.shortage(PoolId::DEFAULT, OURS).fixed, 4 * UNIT);
 }
 
 #[test]

@@ -91,6 +91,24 @@ fn steps_that_differ_or_do_not_remap_are_left_alone() {
 }
 
 #[test]
+fn a_step_of_as_many_bytes_in_more_blocks_is_another_step() {
+    let mut books = one_free_chunk();
+    assert_eq!(rewinds(&mut books, [1024; 4].into_iter()), [3]);
+    books.space.count_allocation(512);
+    assert!(!step(&mut books, 512, true));
+}
+
+#[test]
+fn a_join_goes_round_a_stale_slot_that_is_still_in_use() {
+    let mut books = Books::drawn("M6 F2 G4 M6 F2 G4 M6 F2 U4");
+    books.space.free(books.blocks[3]);
+    let away = [Map { slot: Slot(55), twin: Some(Slot(8)) }, Vacate(slots(8, 1)), Settle(slots(55, 1))];
+    books.space.rehearse(&plan(&away));
+    books.space.take(LARGE, OURS, CHUNK, BlockFlags::empty()).unwrap();
+    assert_eq!(books.make_room(3 * CHUNK / 2).map(|cost| (cost.unmapped, cost.host_waits)), Some((0, 0)));
+}
+
+#[test]
 fn several_streams_are_left_alone() {
     let mut books = one_free_chunk();
     books.space.share();

@@ -124,11 +124,11 @@ fn remapping_off() {
 }
 
 /// Islands of blocks and small holes, in sixteenths of a chunk.
-fn fragmented(rng: &mut Rng, fixed: f64) -> Books {
+fn fragmented(rng: &mut Rng, fixed: f64, most: u32) -> Books {
     let (mut parts, mut end) = (Vec::new(), 0);
     let (most_hole, most_block) = (rng.u64(2..24), rng.u64(2..40));
-    for _ in 0..rng.u32(1..8) {
-        for _ in 0..rng.u32(1..8) {
+    for _ in 0..rng.u32(1..most) {
+        for _ in 0..rng.u32(1..most) {
             let kind = if rng.f64() < fixed { Kind::Fixed } else { Kind::Movable };
             let (hole, block) = (rng.u64(..most_hole), rng.u64(1..most_block));
             parts.extend([(Kind::Free, hole), (kind, block)]);
@@ -141,28 +141,41 @@ fn fragmented(rng: &mut Rng, fixed: f64) -> Books {
     Books::new(&Vec::from_iter(parts.into_iter().map(|(kind, size)| (kind, size * CHUNK / 16))))
 }
 
+/// The microseconds, copies and refusals for one request in each of `heaps` heaps.
+fn copying_totals(heaps: u32, mut heap: impl FnMut(&mut Rng) -> Books) -> (u64, u64, u64) {
+    let (mut rng, mut total, mut refusals) = (Rng::with_seed(1), Cost::default(), 0);
+    for _ in 0..heaps {
+        let mut books = heap(&mut rng);
+        books.space.rules.capacity += rng.u64(..3) / 2 * CHUNK;
+        let unused = books.space.arena(LARGE).free_bytes() + books.space.headroom();
+        match books.make_room(rng.u64(..=unused.min(16 * CHUNK)).next_multiple_of(CHUNK / 16)) {
+            Some(cost) => total += cost,
+            None => refusals += 1,
+        }
+    }
+    (Prices::default().micros(&total) as u64, total.copies, refusals)
+}
+
 #[test]
-fn copying_in_fragmented_heaps() {
-    let totals = [(0.0, true, true), (0.2, true, true), (0.1, false, true), (0.1, true, false)].map(
-        |(fixed, late_unmap, remap)| {
-            let (mut rng, mut total, mut refusals) = (Rng::with_seed(1), Cost::default(), 0);
-            for _ in 0..400 {
-                let mut books = fragmented(&mut rng, fixed);
-                let rules = &mut books.space.rules;
-                (rules.late_unmap, rules.remap) = (late_unmap, remap);
-                rules.capacity += rng.u64(..3) / 2 * CHUNK;
-                let size = rng.u64(..=books.space.arena(LARGE).free_bytes() + books.space.headroom());
-                match books.make_room(size.next_multiple_of(CHUNK / 16)) {
-                    Some(cost) => total += cost,
-                    None => refusals += 1,
-                }
-            }
-            (Prices::default().micros(&total) as u64, total.copies, refusals)
-        },
-    );
+fn copying_in_small_heaps() {
+    let shapes = [(0.0, true, true), (0.2, true, true), (0.1, false, true), (0.1, true, false)];
+    let totals = shapes.map(|(fixed, late_unmap, remap)| {
+        copying_totals(400, |rng| {
+            let mut books = fragmented(rng, fixed, 8);
+            books.space.rules = Rules { late_unmap, remap, ..books.space.rules };
+            books
+        })
+    });
     assert_eq!(
         totals,
-        [(138_240, 2871, 5), (68_192, 1346, 99), (72_902, 1373, 92), (6928, 522, 163)],
-        "the totals have changed: microseconds, copies and refusals"
+        [(123901, 2744, 5), (65840, 1296, 95), (65997, 1363, 87), (7181, 553, 157)],
+        "the totals have changed"
     );
+}
+
+/// Here only the starting points with the best estimates are tried.
+#[test]
+fn copying_in_large_heaps() {
+    let totals = [0.0, 0.1].map(|fixed| copying_totals(60, |rng| fragmented(rng, fixed, 50)));
+    assert_eq!(totals, [(18387, 1392, 0), (22496, 689, 1)], "the totals have changed");
 }
