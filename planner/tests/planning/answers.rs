@@ -2,8 +2,8 @@
 
 use vmheap_planner::Step::{Create, Map, Release, Settle, Unmap, Vacate, Wait};
 use vmheap_planner::{
-    ArenaId, BlockFlags, Cost, Evidence, Mark, Move, Obstacle, Plan, PoolId, Prices, Request, Shortage, Slot,
-    Step, Verdict,
+    ArenaId, BlockFlags, Cost, Evidence, Extent, Mark, Move, Obstacle, Plan, PoolId, Prices, Request,
+    Shortage, Slot, Step, Verdict,
 };
 
 use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, request, slots, units};
@@ -139,6 +139,12 @@ fn particular_bytes_are_claimed_after_their_work_unless_a_block_is_there() {
     assert_eq!(steps(units(4, 4)), Some(vec![Step::Claim(units(4, 4))]));
     assert_eq!(steps(units(7, 2)), Some(vec![Wait(work), Step::Claim(units(7, 2))]));
     assert_eq!([units(3, 2), units(31, 2), units(256, 1)].map(steps), [None, None, None]);
+
+    let small = ArenaId(0);
+    books.space.open_arena(small, 1);
+    let steps = vec![Create, Map { slot: Slot(0), twin: None }, Settle(slots(0, 1))];
+    books.space.rehearse(&Plan { arena: small, stream: OURS, steps });
+    assert!(books.space.plan_claim(small, OURS, Extent::at(0, 2 << 20)).is_some(), "up to the last address");
 }
 
 #[test]

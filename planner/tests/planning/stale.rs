@@ -48,6 +48,29 @@ fn a_chunk_that_is_remembered_twice_in_a_window_serves_once() {
     assert_eq!(books.make_room(2 * CHUNK).map(|cost| (cost.mapped, cost.unmapped)), Some((1, 1)));
 }
 
+#[test]
+fn a_window_that_remembers_two_chunks_beats_one_that_remembers_one_twice() {
+    let mut books = Books::drawn("U4 G8 U4 G8 U4 F4 U4 F4 U4");
+    let aliases =
+        [(1, 7), (2, 7), (4, 7), (5, 9)].map(|(slot, twin)| Map { slot: Slot(slot), twin: Some(Slot(twin)) });
+    books.space.rehearse(&plan(&aliases));
+    assert_eq!(books.make_room(2 * CHUNK).map(|cost| (cost.mapped, cost.unmapped)), Some((0, 0)));
+}
+
+#[test]
+fn a_window_goes_round_stale_slots_that_can_neither_go_nor_serve() {
+    let mut books = Books::drawn("U4 U4 G4 U4 U4 G4 U4 G4 U4 F8 U4");
+    books.space.rules.capacity += CHUNK;
+    [1, 2].into_iter().for_each(|block| _ = books.space.free(books.blocks[block]));
+    // One chunk is free and was in use at slots 1 and 2. The one that was at 3 is in a block again.
+    for (from, to) in [(1, 2), (3, 7), (2, 5)] {
+        let map = Map { slot: Slot(to), twin: Some(Slot(from)) };
+        books.space.rehearse(&plan(&[map, Vacate(slots(from, 1)), Settle(slots(to, 1))]));
+    }
+    books.space.take_at(LARGE, OURS, 7 * CHUNK, CHUNK, BlockFlags::empty());
+    assert_eq!(books.make_room(3 * CHUNK).map(|cost| (cost.mapped, cost.unmapped)), Some((3, 0)));
+}
+
 /// Runs a step that allocates `size` and maps the last chunk at a fresh slot. Returns whether it ended by going back.
 fn step(books: &mut Books, size: u64, remaps: bool) -> bool {
     let block = books.space.take(LARGE, OURS, size, BlockFlags::empty()).unwrap();
@@ -60,9 +83,7 @@ fn step(books: &mut Books, size: u64, remaps: bool) -> bool {
         Vacate(slots(from.0, 1)),
         Settle(slots(last.0 + 1, 1)),
     ];
-    if remaps {
-        carry_out(&mut books.space, &plan(&steps), 0, &mut Cost::default());
-    }
+    carry_out(&mut books.space, &plan(if remaps { &steps } else { &[] }), 0, &mut Cost::default());
     let (rewind, mut cost) = (books.space.end_step(OURS), Cost::default());
     rewind.iter().for_each(|plan| carry_out(&mut books.space, plan, 0, &mut cost));
     assert_eq!(cost.mapped + cost.unmapped, 0);
