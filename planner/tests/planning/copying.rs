@@ -1,9 +1,9 @@
 //! Each copying strategy where it is the best, and promise 3 on layouts that are hard for all of them.
 
 use proptest::prelude::*;
-use vmheap_planner::{Bytes, PoolId};
+use vmheap_planner::{Bytes, PoolId, Route, Step};
 
-use crate::books::{Books, CHUNK, Kind, LARGE, OURS, UNIT, trials};
+use crate::books::{Books, CHUNK, Kind, LARGE, OURS, UNIT, request, trials};
 
 /// Units copied, copies, and chunks mapped.
 fn work(mut books: Books, units: u64) -> Option<(u64, u64, u64)> {
@@ -54,6 +54,14 @@ fn islands_that_hold_no_whole_free_chunk_are_joined() {
     let mut without_aliases = books;
     without_aliases.space.rules.late_unmap = false;
     assert_eq!(work(without_aliases, 6), None);
+}
+
+#[test]
+fn chunks_are_created_before_anything_moves_since_the_driver_may_refuse() {
+    let mut books = Books::drawn("M1 F3 U1 F3 U4");
+    books.space.rules.capacity += CHUNK;
+    let Route::Room(plan) = books.space.route(request(2 * CHUNK)) else { panic!("it takes one plan") };
+    assert_eq!((plan.steps[0], plan.cost(CHUNK).copies), (Step::Create, 1));
 }
 
 #[test]
