@@ -54,13 +54,12 @@ impl Session<'_> {
         }
         let oom = match self.recall_refusal(client, sizes) {
             Some(oom) => {
-                batch::give_back(&mut self.books.space, grants);
-                self.note_stamp(client.stream);
+                batch::give_back(self, grants);
                 oom
             }
             None => {
                 let before = self.begin_compaction(client);
-                let placed = self.admit(client.pool).inspect_err(|_| batch::give_back(self.space(), grants));
+                let placed = self.admit(client.pool).inspect_err(|_| batch::give_back(self, grants));
                 let placed = placed.and_then(|()| batch::place_all(self, client, sizes, grants));
                 self.tidy(client.stream, client.pool);
                 if self.spent.settled_bytes > self.spent.created_bytes || self.spent.moved_blocks > 0 {

@@ -1,6 +1,7 @@
 //! Placing a batch: all of it, or none.
 
-use vmheap_planner::{Bytes, Space, round_size};
+use smallvec::SmallVec;
+use vmheap_planner::{Bytes, Space, StreamId, round_size};
 
 use super::Grant;
 use super::room::room_for;
@@ -26,10 +27,13 @@ pub(super) fn take_all(space: &mut Space, client: &Client, sizes: &[u64], grants
     })
 }
 
-pub(super) fn give_back(space: &mut Space, grants: &mut [Grant]) {
-    for block in grants.iter_mut().rev().filter_map(|grant| grant.block.take()) {
-        space.free(block);
-    }
+/// Frees what has been placed. As after any free, an eager stream is fenced at once: the call may yet
+/// let go of the lock, and no other may touch the stream's handle.
+pub(super) fn give_back(site: &mut impl Site, grants: &mut [Grant]) {
+    let placed = grants.iter_mut().rev().filter_map(|grant| grant.block.take());
+    let streams: SmallVec<[StreamId; 8]> =
+        placed.filter_map(|block| Some(site.space().free(block)?.stream)).collect();
+    streams.into_iter().for_each(|stream| site.note_stamp(stream));
 }
 
 /// Places the rest of a batch. Unless all of it fits, none of it stays placed.
@@ -46,7 +50,7 @@ pub(super) fn place_all(
         false => Ok(false),
     };
     if !matches!(placed, Ok(true)) {
-        give_back(site.space(), grants);
+        give_back(site, grants);
     }
     placed
 }
@@ -90,7 +94,7 @@ fn place_by_copying(
         } else if wanted == total_of(sizes) {
             break;
         }
-        give_back(site.space(), grants);
+        give_back(site, grants);
     }
     Ok(false)
 }

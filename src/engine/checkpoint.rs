@@ -67,11 +67,10 @@ impl Engine {
                 Ok(())
             });
             if claimed.is_err() {
-                batch::give_back(&mut session.books.space, &mut grants);
+                batch::give_back(session, &mut grants);
             }
             for ((block, client), grant) in saved.iter().zip(clients).zip(grants.chunks_mut(1)) {
                 session.hand_out(client, block.asker(), &[block.requested], false, grant);
-                session.note_stamp(client.stream);
             }
             claimed.map(|()| grants)
         })

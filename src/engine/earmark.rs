@@ -43,7 +43,8 @@ pub(super) fn prepare(site: &mut impl Site, client: &mut Client, sizes: &[u64]) 
     let space = site.space();
     let places = grants.iter().map(|it| it.block.map(|block| (block.arena, space.block(block).extent())));
     let places = places.collect();
-    batch::give_back(space, &mut grants);
+    batch::give_back(site, &mut grants);
+    let space = site.space();
     if space.fits(pool, stream, sizes) {
         return Ok(Prepared::Fits);
     }
@@ -78,15 +79,15 @@ impl Session<'_> {
             (*pool, *stream, &asked[..]) == (client.pool, client.stream, sizes)
         };
         let Some(Earmark { places, .. }) = self.books.earmark.take_if(is_same) else { return Ok(false) };
-        batch::give_back(&mut self.books.space, grants);
+        batch::give_back(self, grants);
         for (nth, place) in places.into_iter().enumerate() {
             let Some((arena, extent)) = place else { continue };
             let claim = self.books.space.plan_claim(arena, client.stream, extent);
             let Some(claim) = claim.filter(|plan| matches!(plan.steps[..], [Step::Claim(_)])) else {
-                batch::give_back(&mut self.books.space, grants);
+                batch::give_back(self, grants);
                 return Ok(false);
             };
-            self.carry_out(&claim, extent.size()).inspect_err(|_| batch::give_back(self.space(), grants))?;
+            self.carry_out(&claim, extent.size()).inspect_err(|_| batch::give_back(self, grants))?;
             let space = &mut self.books.space;
             grants[nth].block =
                 Some(space.take_at(arena, client.stream, extent.start, sizes[nth], client.flags));

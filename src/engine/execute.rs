@@ -24,6 +24,10 @@ impl Site for Session<'_> {
         self.open_pool(pool)
     }
 
+    fn note_stamp(&mut self, stream: StreamId) {
+        Session::note_stamp(self, stream);
+    }
+
     fn poll(&mut self, how: Poll) -> Result<bool> {
         self.poll_streams(how)
     }

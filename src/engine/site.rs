@@ -48,6 +48,9 @@ pub(super) trait Site {
     /// Readies a pool for planning, again after each wait.
     fn admit(&mut self, pool: PoolId) -> Result<()>;
 
+    /// Follows up on a stream's open epoch having gone into the books.
+    fn note_stamp(&mut self, stream: StreamId);
+
     /// Returns whether any work was seen to have finished.
     fn poll(&mut self, how: Poll) -> Result<bool>;
 
@@ -76,6 +79,8 @@ impl Site for Rehearsal {
     fn admit(&mut self, _: PoolId) -> Result<()> {
         Ok(())
     }
+
+    fn note_stamp(&mut self, _: StreamId) {}
 
     fn poll(&mut self, _: Poll) -> Result<bool> {
         Ok(false)
