@@ -73,20 +73,22 @@ fn the_heap_counts_the_events_and_waits_that_the_driver_sees() {
 
 #[test]
 fn a_stream_that_nothing_polls_keeps_few_fences_and_a_stalled_one_1024() {
-    for (is_stalled, most) in [(false, 32), (true, 1024)] {
+    // A new fence is recorded before the one that it replaces goes, which leaves one event spare.
+    for (is_stalled, most) in [(false, 32), (true, 1024 + 1)] {
         let gpu = Gpu::new();
         let (heap, _) = heap_of(1);
         let ([reader], block) = (streams(&heap), heap.alloc(CHUNK).unwrap());
+        let mut peak = 0;
         for nth in 1..=1100 {
             gpu.stamp(&reader, &block, nth);
             block.finish_on(&reader).unwrap();
             assert_eq!(gpu.calls("cuEventQuery") > 0, nth > 32);
+            peak = gpu.live().events.max(peak);
             if !is_stalled {
                 gpu.finish_all();
             }
         }
-        // A new fence is recorded before older ones go.
-        assert_eq!(gpu.live().events, most + 1);
+        assert_eq!(peak, most);
         drop(block);
         drop(gpu.stamped(heap.on(heap.default_stream()), CHUNK, 0));
     }

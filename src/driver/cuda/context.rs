@@ -14,8 +14,9 @@ use crate::error::{DriverError, Error, Unavailable};
 
 const CAPTURE_MODE_RELAXED: c_uint = 2;
 const EVENT_DISABLE_TIMING: c_uint = 2;
-/// Events kept for recording again.
-const SPARE_EVENTS: usize = 64;
+/// Events kept for recording again. Few, since each stream that is made or adopted apart from a heap has
+/// its own `Context`, and would keep all that its worst burst needed.
+const SPARE_EVENTS: usize = 4;
 
 /// One of the driver's opaque pointers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
