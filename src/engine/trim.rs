@@ -65,7 +65,6 @@ impl Session<'_> {
     /// Ends a slow path: lets go of the chunks and mappings that it left with no purpose. Whatever
     /// fails or has not finished is left for the next.
     pub(super) fn tidy(&mut self, stream: StreamId, pool: PoolId) {
-        self.note_stamp(stream);
         if self.books.lost.is_some() {
             return;
         }
