@@ -8,6 +8,7 @@
 
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
+#include "ipc.h"
 #include "snapshots.h"
 #include "tensors.h"
 #include "unsupported.h"
@@ -238,11 +239,11 @@ public:
     // It is for a policy of refusing early, which vmheap does not have.
     void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
 
-    // What is not supported.
+    // Other processes.
 
-    ShareableHandle shareIpcHandle(void*) override { refuse_ipc(); }
+    ShareableHandle shareIpcHandle(void* pointer) override { return ipc_.share(pointer); }
 
-    std::shared_ptr<void> getIpcDevPtr(std::string) override { refuse_ipc(); }
+    std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return ipc_.open(std::move(handle)); }
 
     void attachAllocatorTraceTracker(AllocatorTraceTracker) override { refuse_if_nccl_would_register(devices_); }
 
@@ -271,6 +272,7 @@ private:
     OutOfMemory out_of_memory_;
     Tensors tensors_{devices_, out_of_memory_};
     Snapshots snapshots_{devices_};
+    Ipc ipc_{devices_, tensors_};
 };
 
 // Never destroyed: tensors are freed until the process ends.
@@ -284,6 +286,7 @@ void release(void* pointer) noexcept {
 
 VMHEAP_EXPORT const char* vmheap_torch_install() {
     return for_python([] {
+        replaced_allocator = c10::cuda::CUDACachingAllocator::get();
         installed = new Allocator;
         torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({installed, [](CUDAAllocator*) {}});
         c10::SetAllocator(c10::kCUDA, installed, 1);  // where `torch.accelerator` looks

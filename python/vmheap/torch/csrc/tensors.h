@@ -4,6 +4,9 @@
 // here. Unless a history or a profile is being recorded, an allocation or a free is one call to the library.
 #pragma once
 
+#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
+
+#include "native.h"
 #include "out_of_memory.h"
 
 namespace vmheap {
@@ -20,6 +23,30 @@ public:
         vmheap_status status = vmheap_device_alloc(stream, size, &pointer);
         if (C10_UNLIKELY(status != VMHEAP_OK)) fail(status, device, stream, size, nullptr);
         return pointer;
+    }
+
+    // A block of a `cudaMalloc` segment, from PyTorch's own allocator. The stream is of the current device.
+    void* allocate_native(vmheap_cuda_stream stream, size_t size) {
+        constexpr MempoolId_t kPool{~0ull, 0};
+        auto take = [](size_t bytes, int, cudaStream_t) {
+            void* segment = nullptr;
+            if (cudaMalloc(&segment, bytes) != cudaSuccess) (void)cudaGetLastError();
+            return segment;
+        };
+        auto give_back = [](void* segment, size_t, int, cudaStream_t) { C10_CUDA_CHECK_WARN(cudaFree(segment)); };
+        CUDAAllocator& native = native_allocator();
+        std::lock_guard lock(native_mutex_);
+        if (native_devices_.insert(stream.device).second) {
+            auto source = torch::cuda::CUDAPluggableAllocator::createCustomAllocator(take, give_back);
+            native.createOrIncrefPool(stream.device, kPool, std::move(source));
+            native.beginAllocateToPool(stream.device, kPool, [](cudaStream_t) { return true; });
+        }
+        return *native_pointers_.insert(native.raw_alloc_with_stream(size, cudaStream_t(stream.handle))).first;
+    }
+
+    bool is_native(void* pointer) {
+        std::lock_guard lock(native_mutex_);
+        return native_pointers_.contains(pointer);
     }
 
     // Throws only for a pointer that is not live, which is the caller's mistake. After a lost context, or at the
@@ -94,6 +121,9 @@ private:
     }
 
     [[gnu::cold]] void free_uncached(void* pointer) {
+        if (std::lock_guard lock(native_mutex_); native_pointers_.erase(pointer)) {
+            return native_allocator().raw_delete(pointer);
+        }
         TORCH_CHECK(has_uncached_memory_, "invalid device pointer: ", pointer);
         C10_CUDA_CHECK_WARN(cudaFree(pointer));
     }
@@ -115,6 +145,10 @@ private:
     OutOfMemory& out_of_memory_;
     std::atomic<bool> is_caching_{true};
     std::atomic<bool> has_uncached_memory_{false};
+
+    std::mutex native_mutex_;
+    std::unordered_set<uint32_t> native_devices_;
+    std::unordered_set<void*> native_pointers_;
 };
 
 }  // namespace vmheap

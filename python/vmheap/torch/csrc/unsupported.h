@@ -12,11 +12,6 @@ namespace vmheap {
     C10_THROW_ERROR(NotImplementedError, c10::str("vmheap does not support ", feature, ". ", advice));
 }
 
-[[noreturn]] inline void refuse_ipc() {
-    unsupported("CUDA IPC, which sends a CUDA tensor to another process",
-                "Send a copy on the CPU, or run without vmheap.");
-}
-
 // NCCL's tracker registers each segment's physical memory once, and remapping moves it. So a tracker is never
 // called, and NCCL goes without, as it does for expandable segments: newer releases attach one for every process
 // group. But NCCL also registers what a snapshot shows as it attaches one, which only a refusal can prevent.
