@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import forked
 import stub
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -14,12 +15,14 @@ FAILURE = "any failure"
 INSIDE = "VMHEAP_TEST_IS_ON_STUB"
 # The bundle sets this for the tests of python/bundle/gpu_tests.txt, which then run on a real GPU instead of the stub.
 ON_GPU = "VMHEAP_TEST_ON_GPU" in os.environ
+# Importing PyTorch reads no variable that begins like this. A test that sets only these is forked after the import.
+READ_LATE = ("STRICT_CUDA_", "FLAGS_", "HF_")
 
 
 def pytest_configure(config):
     config.addinivalue_line(
         "markers",
-        "on_stub(**variables): run in a new process, under `python -m vmheap`, on the strict test driver",
+        "on_stub(**variables): run in a new process, under vmheap, on the strict test driver",
     )
 
 
@@ -30,9 +33,13 @@ def run(*command, status=0, **variables):
     result = subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=400
     )
-    if result.returncode == 0 if status is FAILURE else result.returncode != status:
-        pytest.fail(f"exit status {result.returncode}, not {status}:\n{result.stdout[-8000:]}", pytrace=False)
+    expect_status(status, result.returncode, result.stdout)
     return result.stdout
+
+
+def expect_status(expected, actual, output):
+    if actual == 0 if expected is FAILURE else actual != expected:
+        pytest.fail(f"exit status {actual}, not {expected}:\n{output[-8000:]}", pytrace=False)
 
 
 def python(*arguments, **options):
@@ -60,21 +67,13 @@ def pytest_pyfunc_call(pyfuncitem):
     marker = pyfuncitem.get_closest_marker("on_stub")
     if marker is None or INSIDE in os.environ:
         return None
-    variables = pyfuncitem._request.getfixturevalue("gpu") | marker.kwargs | {INSIDE: 1}
+    gpu, variables = pyfuncitem._request.getfixturevalue("gpu"), marker.kwargs | {INSIDE: 1}
     test = f"{pyfuncitem.path}::{pyfuncitem.name}"
-    output = python(
-        "-m",
-        "vmheap",
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:logging",
-        "-p",
-        "no:cacheprovider",
-        test,
-        **variables,
-    )
+    arguments = ["-q", "--tb=short", "--disable-plugin-autoload", "-pno:logging", "-pno:cacheprovider", test]
+    if all(name.startswith(READ_LATE) for name in marker.kwargs):
+        status, output = forked.pytest_on_vmheap(gpu, arguments, variables)
+        expect_status(0, status, output)
+    else:
+        output = python("-m", "vmheap", "-m", "pytest", *arguments, **(gpu | variables))
     assert "1 passed" in output
     return True

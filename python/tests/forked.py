@@ -1,11 +1,16 @@
-"""Tests that each need a fresh process on the stub. One server imports PyTorch, and forks for every test."""
+"""Tests that each need a fresh process on the stub. One server imports PyTorch, and forks for every test.
+
+The server never uses CUDA, so each child can still choose its allocator and configure the driver.
+"""
 
 import functools
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -18,15 +23,24 @@ def forked(*allocators):
 
     def decorate(body):
         def test(gpu, allocator):
-            server = _server(**gpu)
-            print(json.dumps([body.__module__, body.__name__, allocator]), file=server.stdin, flush=True)
-            if failure := json.loads(server.stdout.readline()):
+            if failure := _ask(gpu, "body", body.__module__, body.__name__, allocator):
                 pytest.fail(failure, pytrace=False)
 
         test.body = body
         return pytest.mark.parametrize("allocator", allocators or [None])(test)
 
     return decorate
+
+
+def pytest_on_vmheap(gpu, arguments, variables):
+    """Runs pytest in a child that has these variables and vmheap. Returns its exit status and all that it printed."""
+    return _ask(gpu, "pytest", arguments, {name: str(value) for name, value in variables.items()})
+
+
+def _ask(gpu, *request):
+    server = _server(**gpu)
+    print(json.dumps(request), file=server.stdin, flush=True)
+    return json.loads(server.stdout.readline())
 
 
 @functools.cache
@@ -38,28 +52,51 @@ def _server(**gpu):
     return subprocess.Popen([sys.executable, __file__], env=variables, stdin=pipe, stdout=pipe, text=True)
 
 
-def _serve():
-    import vmheap
-    from stub import driver
-    from stub.forking import in_child
+def _run_body(module, name, allocator):
+    """Returns why it failed, or None."""
 
-    def run(body, allocator):
+    def run():
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        body = getattr(importlib.import_module(module), name).body
         if allocator == "vmheap":
             vmheap.torch.install()
         body()
         violations = driver.take_violations()
         assert not violations, violations
 
-    for request in sys.stdin:
-        module, name, allocator = json.loads(request)
-        body = getattr(importlib.import_module(module), name).body
-        try:
-            failure = in_child(functools.partial(run, body, allocator))
-        except ChildProcessError as error:
-            failure = str(error)
-        print(json.dumps(failure), flush=True)
+    try:
+        return in_child(run)
+    except ChildProcessError as error:
+        return str(error)
+
+
+def _run_pytest(arguments, variables):
+    """The child exits as any program does, so the driver also judges what happens during the exit."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        child = os.fork()
+        if child == 0:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+            os.dup2(output.fileno(), sys.stdout.fileno())
+            os.dup2(output.fileno(), sys.stderr.fileno())
+            signal.alarm(PATIENCE_SECONDS)
+            os.environ.update(variables)
+            vmheap.torch.install()
+            sys.exit(pytest.main(arguments))
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        output.seek(0)
+        return status, output.read()
 
 
 if __name__ == "__main__":
-    _serve()
+    import gc
+
+    import vmheap
+    from stub import driver
+    from stub.forking import PATIENCE_SECONDS, in_child
+
+    # Otherwise each child's collector walks all of PyTorch's objects, and so copies their pages.
+    gc.freeze()
+    for line in sys.stdin:
+        kind, *request = json.loads(line)
+        answer = {"body": _run_body, "pytest": _run_pytest}[kind](*request)
+        print(json.dumps(answer), flush=True)
