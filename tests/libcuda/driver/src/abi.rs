@@ -47,6 +47,11 @@ pub struct LaunchConfig {
     pub stream: Handle,
 }
 
+/// `CUipcMemHandle` or `CUipcEventHandle`. Calls take it by value, which C passes the same way whatever its fields are.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle(pub [u64; 8]);
+
 const _: () = assert!(size_of::<AllocationProp>() == 32 && size_of::<AccessDesc>() == 12);
 
 /// `CUhostFn`.

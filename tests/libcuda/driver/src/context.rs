@@ -63,6 +63,10 @@ impl Driver {
         }
     }
 
+    pub fn uuid(&self, ordinal: i32) -> Result<[u8; 16]> {
+        Ok([self.settings.machine_number(self.device(ordinal)?) as u8 + 1; 16])
+    }
+
     pub fn device_of_context(&self, context: Handle) -> Result<Device> {
         let device = context.wrapping_sub(FIRST_CONTEXT) as Device;
         if device >= self.settings.devices {
@@ -92,9 +96,10 @@ impl Driver {
             10 => 32,                                 // warp size
             16 => 108,                                // multiprocessors
             39 => 2048,                               // threads in a multiprocessor
-            41 | 103 | 115 => 1,                      // unified addressing, POSIX export, memory pools
+            41 | 115 | 125 => 1,                      // unified addressing, memory pools, interprocess events
             75 => self.settings.compute_major.into(), // compute capability, major
             102 => self.settings.vmm.into(),          // virtual memory management
+            103 => self.settings.posix_handles.into(),
             110 | 116 => self.settings.rdma.into(),
             _ if (1..=160).contains(&attribute) => 0,
             _ => refuse!(INVALID_VALUE),

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::abi::Handle;
+use crate::abi::{Handle, IpcHandle};
 use crate::clock::Clock;
 use crate::context::Device;
 use crate::driver::Driver;
@@ -10,6 +10,9 @@ use crate::status::{Result, refuse, require, violation};
 use crate::work::Work;
 
 const DISABLE_TIMING: u32 = 2;
+const INTERPROCESS: u32 = 4;
+/// The first word of an event's IPC handle.
+const EVENT: u64 = u64::from_le_bytes(*b"ipc evnt");
 const WAIT_EXTERNAL: u32 = 1;
 
 #[derive(Clone)]
@@ -29,18 +32,31 @@ pub enum Snapshot {
 pub struct Event {
     pub device: Device,
     timed: bool,
+    interprocess: bool,
     pub snapshot: Snapshot,
 }
 
 impl Driver {
     pub fn create_event(&mut self, flags: u32) -> Result<Handle> {
         require!(flags < 8, "unknown event flags {flags:#x}");
+        let (timed, interprocess) = (flags & DISABLE_TIMING == 0, flags & INTERPROCESS != 0);
+        require!(!(timed && interprocess), "an interprocess event must have timing disabled");
         let device = self.current_device()?;
-        Ok(self.events.insert(Event {
-            device,
-            timed: flags & DISABLE_TIMING == 0,
-            snapshot: Snapshot::Never,
-        }))
+        Ok(self.events.insert(Event { device, timed, interprocess, snapshot: Snapshot::Never }))
+    }
+
+    pub fn event_handle(&mut self, event: Handle) -> Result<IpcHandle> {
+        require!(self.events.get(event)?.interprocess, "event {event:#x} was not created as interprocess");
+        Ok(IpcHandle([EVENT, std::process::id().into(), event, 0, 0, 0, 0, 0]))
+    }
+
+    /// Another process's work has taken effect by the time it is queued, so here its event is always complete.
+    pub fn open_event(&mut self, handle: IpcHandle) -> Result<Handle> {
+        let IpcHandle([EVENT, process, ..]) = handle else { refuse!(INVALID_VALUE) };
+        if process == u64::from(std::process::id()) {
+            violation!(INVALID_CONTEXT, "a process cannot open its own handle");
+        }
+        self.create_event(DISABLE_TIMING | INTERPROCESS)
     }
 
     pub fn record(&mut self, event: Handle, stream: Handle) -> Result {

@@ -1,5 +1,6 @@
 //! What a test can set and read by name.
 
+use crate::context::Device;
 use crate::driver::Driver;
 use crate::faults::{Fault, Schedule};
 use crate::progress::Pace;
@@ -9,11 +10,12 @@ pub const MAX_DEVICES: usize = 16;
 pub const ENV_PREFIX: &str = "STRICT_CUDA_";
 
 /// The counts that are zero once a program has cleaned up.
-const RESOURCES: [&str; 14] = [
+const RESOURCES: [&str; 15] = [
     "handles",
     "mappings",
     "reservations",
     "allocations",
+    "opened_allocations",
     "host_allocations",
     "events",
     "streams",
@@ -28,6 +30,8 @@ const RESOURCES: [&str; 14] = [
 
 pub struct Settings {
     pub devices: usize,
+    /// Which of the machine's devices this process sees as number 0.
+    pub first_device: u64,
     pub memory: u64,
     pub granularity: u64,
     pub address_space: u64,
@@ -40,6 +44,9 @@ pub struct Settings {
     pub driver_version: i32,
     pub compute_major: u8,
     pub vmm: bool,
+    pub posix_handles: bool,
+    /// The device says that it has POSIX handles, and then refuses to create memory with one.
+    pub posix_broken: bool,
     pub rdma: bool,
     /// The device says that it allows the RDMA flag, and then refuses access to memory that has it.
     pub rdma_broken: bool,
@@ -57,6 +64,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             devices: 1,
+            first_device: 0,
             memory: 80 << 30,
             granularity: 2 << 20,
             address_space: u64::MAX,
@@ -66,6 +74,8 @@ impl Default for Settings {
             driver_version: 12080,
             compute_major: 8,
             vmm: true,
+            posix_handles: true,
+            posix_broken: false,
             rdma: true,
             rdma_broken: false,
             peer_access: true,
@@ -80,6 +90,16 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// A device's number on the machine, on which all processes agree.
+    pub fn machine_number(&self, device: Device) -> u64 {
+        (self.first_device + device as u64) % MAX_DEVICES as u64
+    }
+
+    /// None if this process does not see the device.
+    pub fn ordinal_of(&self, machine_number: u64) -> Option<Device> {
+        (0..self.devices).find(|&device| self.machine_number(device) == machine_number)
+    }
+
     /// Whether there is a `cuCtxRecordEvent`.
     pub fn has_context_events(&self) -> bool {
         self.driver_version >= 12050
@@ -137,6 +157,7 @@ impl Driver {
                 );
                 settings.granularity = bytes;
             }
+            "first_device" => settings.first_device = number(value)? % MAX_DEVICES as u64,
             "memory" => settings.memory = number(value)?,
             "address_space" => settings.address_space = number(value)?,
             "taken" => settings.taken = number(value)?,
@@ -146,6 +167,8 @@ impl Driver {
             "rdma_broken" => settings.rdma_broken = switch()?,
             "compute_major" => settings.compute_major = number(value)? as u8,
             "vmm" => settings.vmm = switch()?,
+            "posix_handles" => settings.posix_handles = switch()?,
+            "posix_broken" => settings.posix_broken = switch()?,
             "rdma" => settings.rdma = switch()?,
             "unmap_waits" => settings.unmap_waits = switch()?,
             "peer_access" => settings.peer_access = switch()?,
@@ -174,11 +197,12 @@ impl Driver {
     }
 
     pub fn get(&mut self, name: &str) -> Result<u64> {
-        self.memory.release_closed_exports();
+        self.memory.collect_lingering();
         let memory = &self.memory;
         Ok(match per_device(name)? {
             ("bytes", None) => memory.devices.iter().map(|device| device.used).sum(),
             ("bytes", Some(device)) => memory.devices[device].used,
+            ("imported_bytes", None) => memory.imported_bytes(),
             ("page_table_bytes", None) => memory.devices[0].page_tables(0, &self.settings),
             ("peak_bytes", None) => memory.devices[0].peak,
             ("reserved_addresses", None) => memory.reserved_addresses,
@@ -193,11 +217,12 @@ impl Driver {
     fn count(&self, name: &str) -> Result<usize> {
         let memory = &self.memory;
         Ok(match name {
-            "handles" => memory.handles.len(),
+            "handles" => memory.handles.len() - memory.handles_kept_by_importers(),
             "rdma_handles" => memory.handles.values().filter(|handle| handle.prop.rdma_capable != 0).count(),
-            "mappings" => memory.mappings.len() - memory.allocations.len(),
+            "mappings" => memory.mappings.len() - memory.allocations.len() - memory.opened.len(),
             "reservations" => memory.reservations.len(),
             "allocations" => memory.allocations.len(),
+            "opened_allocations" => memory.opened.len(),
             "host_allocations" => memory.pinned.len(),
             "events" => self.events.len(),
             "streams" => self.streams.values().filter(|stream| !stream.built_in).count(),

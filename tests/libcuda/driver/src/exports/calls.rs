@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use crate::abi::{AccessDesc, AllocationProp, Handle, HostFn, LaunchConfig, Location, Ptr};
+use crate::abi::{AccessDesc, AllocationProp, Handle, HostFn, IpcHandle, LaunchConfig, Location, Ptr};
 use crate::callbacks::{Callback, UserObject};
 use crate::capture::Mode;
 use crate::clock::Clock;
@@ -59,8 +59,8 @@ calls! { d;
         d.device(device)?;
         out.set_text("Strict test device", capacity.max(0) as usize)
     }
-    Init cuDeviceGetUuid(out: Ptr<[u8; 16]>, device: i32) { out.set([d.device(device)? as u8 + 1; 16]) }
-    Init cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) { out.set([d.device(device)? as u8 + 1; 16]) }
+    Init cuDeviceGetUuid(out: Ptr<[u8; 16]>, device: i32) { out.set(d.uuid(device)?) }
+    Init cuDeviceGetUuid_v2(out: Ptr<[u8; 16]>, device: i32) { out.set(d.uuid(device)?) }
     Init cuDeviceTotalMem_v2(out: Ptr<u64>, device: i32) { d.device(device).and_then(|_| out.set(d.settings.memory)) }
     Init cuDeviceGetAttribute(out: Ptr<i32>, attribute: u32, device: i32) {
         d.device(device)?;
@@ -117,22 +117,15 @@ calls! { d;
         out.set(d.memory.properties(handle)?)
     }
     Vmm cuMemExportToShareableHandle(out: Ptr<i32>, handle: Handle, kind: u32, flags: u64) {
-        out.set(d.memory.export(handle, kind, flags)?)
+        out.set(d.export(handle, kind, flags)?)
     }
-    Vmm cuMemImportFromShareableHandle(out: Ptr<Handle>, fd: usize, kind: u32) { out.set(d.memory.import(fd, kind)?) }
+    Vmm cuMemImportFromShareableHandle(out: Ptr<Handle>, fd: usize, kind: u32) { out.set(d.import(fd, kind)?) }
     Context cuMemGetAddressRange_v2(base: Ptr<u64>, len: Ptr<u64>, address: u64) {
         let span = d.memory.address_range(address)?;
         base.offer(span.address).and(len.offer(span.len))
     }
-    Context cuPointerGetAttribute(out: Ptr<u64>, attribute: u32, address: u64) {
-        const DEVICE_POINTER: u32 = 3;
-        if attribute != DEVICE_POINTER {
-            refuse!(NOT_SUPPORTED);
-        }
-        if d.memory.address_range(address).is_err() {
-            refuse!(INVALID_VALUE);
-        }
-        out.set(address)
+    Health cuPointerGetAttribute(out: Ptr<u8>, attribute: u32, address: u64) {
+        out.copy_from(&d.memory.pointer_attribute(attribute, address)?)
     }
     NoCapture cuMemGetInfo_v2(free: Ptr<u64>, total: Ptr<u64>) {
         let device = d.current_device()?;
@@ -156,6 +149,12 @@ calls! { d;
         if (1..=3).contains(&attribute) { Ok(()) } else { d.memory.set_pool_attribute(pool, attribute, value.get()?) }
     }
     Health cuMemPoolTrimTo(pool: Handle, keep: u64) { d.memory.trim_pool(pool, keep) }
+
+    Context cuIpcGetMemHandle(out: Ptr<IpcHandle>, address: u64) { out.set(d.legacy_handle(address)?) }
+    NoCapture cuIpcOpenMemHandle_v2(out: Ptr<u64>, handle: IpcHandle, flags: u32) { out.set(d.open_legacy(handle, flags)?) }
+    NoCapture cuIpcCloseMemHandle(address: u64) { d.close_legacy(address) }
+    Context cuIpcGetEventHandle(out: Ptr<IpcHandle>, event: Handle) { out.set(d.event_handle(event)?) }
+    Context cuIpcOpenEventHandle(out: Ptr<Handle>, handle: IpcHandle) { out.set(d.open_event(handle)?) }
 
     Context cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: u64, stream: Handle) { d.copy(to, from, len, stream, false) }
     Context cuMemcpyDtoD_v2(to: u64, from: u64, len: u64) { d.copy(to, from, len, 0, false) }

@@ -1,10 +1,11 @@
 //! Device addresses: one large range of the host's address space, handed out from the bottom.
 
-use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use rangemap::RangeSet;
+
+use super::stores::Stores;
 
 const LARGEST: u64 = 64 << 40;
 const SMALLEST: u64 = 1 << 30;
@@ -58,8 +59,15 @@ impl Addresses {
     }
 
     /// Lets the host reach physical memory at these addresses.
-    pub fn show(&self, range: Range<u64>, file: &File, offset: u64) {
-        self.replace(range, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, file.as_raw_fd(), offset);
+    pub fn show(&self, range: Range<u64>, stores: &Stores, physical: u64) {
+        let (store, offset) = stores.locate(physical);
+        self.replace(
+            range,
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_SHARED,
+            store.file().as_raw_fd(),
+            offset,
+        );
     }
 
     pub fn hide(&self, range: Range<u64>) {

@@ -2,21 +2,24 @@
 //!
 //! They live in one sparse file. A range that holds a regular pattern (the junk of new memory, or a large
 //! fill) is only noted as such, so filling, copying and checking 70 GiB costs neither RAM nor time.
+//!
+//! The patterns of bytes that are shared with another process change only through the file's journal, which every
+//! operation reads first. So all processes see the same contents.
 
 use std::fmt;
-use std::fs::File;
+use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::OnceLock;
 
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
+
+use super::store::{CAPACITY, Label, Note};
+use super::stores::{Stores, base_of, is_imported};
 
 /// Smaller fills are written out, so that they show through a host pointer.
 const WRITE_THROUGH: u64 = 64 << 10;
 /// How much is held in a buffer at once.
 const BATCH: u64 = 1 << 20;
-const FILE_SIZE: u64 = 1 << 62;
 /// A NaN, and negative as an integer.
 const JUNK: Words = Words { first: 0xffa5_c3e1, step: 0 };
 
@@ -30,7 +33,8 @@ pub struct Words {
     pub step: u32,
 }
 
-/// `Words` laid over the whole file, in the one form that makes equal contents compare equal.
+/// `Words` laid over the whole file, in the one form that makes equal contents compare equal. A store's size is a whole
+/// number of periods, so a pattern means the same in every process.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Pattern {
     /// Where words start, modulo 4.
@@ -63,6 +67,21 @@ impl Pattern {
     }
 }
 
+/// Says that some bytes of a store now hold a pattern, or what is stored.
+fn encode(bytes: Range<u64>, pattern: Option<Pattern>) -> Note {
+    match pattern {
+        Some(Pattern { phase, base, step }) => {
+            [bytes.start, bytes.end, phase, u64::from(base) << 32 | u64::from(step)]
+        }
+        None => [bytes.start, bytes.end, u64::MAX, 0],
+    }
+}
+
+fn decode([start, end, phase, words]: Note) -> (Range<u64>, Option<Pattern>) {
+    let pattern = Pattern { phase, base: (words >> 32) as u32, step: words as u32 };
+    (start..end, (phase != u64::MAX).then_some(pattern))
+}
+
 pub struct Mismatch {
     pub words: u64,
     offset: u64,
@@ -79,8 +98,10 @@ impl fmt::Display for Mismatch {
 
 #[derive(Default)]
 pub struct Contents {
-    /// Made at first use, so that a child forked before `cuInit` does not share it.
-    file: OnceLock<File>,
+    stores: Stores,
+    /// This process's own bytes that it has exported.
+    exported: RangeSet<u64>,
+    imports: usize,
     /// Where an entry exists it overrides the file.
     patterns: RangeMap<u64, Pattern>,
     /// Offsets are never used twice, so an offset identifies a physical byte for good.
@@ -112,16 +133,8 @@ fn batches(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
 }
 
 impl Contents {
-    pub fn file(&self) -> &File {
-        self.file.get_or_init(|| {
-            // SAFETY: the name is a terminated string.
-            let fd = unsafe { libc::memfd_create(c"strict-libcuda".as_ptr(), libc::MFD_CLOEXEC) };
-            assert!(fd >= 0, "memfd_create: {}", std::io::Error::last_os_error());
-            // SAFETY: the descriptor is new, so nothing else owns it.
-            let file = unsafe { File::from_raw_fd(fd) };
-            file.set_len(FILE_SIZE).expect("a sparse file can be this long");
-            file
-        })
+    pub fn stores(&self) -> &Stores {
+        &self.stores
     }
 
     /// New physical memory, full of junk. `len` is a multiple of the host page.
@@ -132,17 +145,76 @@ impl Contents {
         bytes
     }
 
+    /// Ends an allocation of this process, or its hold on another's.
     pub fn destroy(&mut self, bytes: Range<u64>) {
+        if is_imported(bytes.start) {
+            return self.let_go(bytes.start);
+        }
+        self.catch_up();
         self.discard(&bytes);
+        self.exported.remove(bytes.clone());
         self.patterns.remove(bytes);
+    }
+
+    /// Makes an allocation known to the processes that will import it.
+    pub fn share(&mut self, bytes: Range<u64>, label: Label) {
+        self.stores.own().set_label(bytes.start, label);
+        self.exported.insert(bytes.clone());
+        for (part, pattern) in self.parts(&bytes) {
+            self.note(part, pattern);
+        }
+    }
+
+    pub fn label(&self, start: u64) -> Label {
+        let (store, offset) = self.stores.locate(start);
+        store.label(offset)
+    }
+
+    /// Keeps another process's allocation alive, and returns where its bytes start.
+    pub fn hold(&mut self, path: &str, identity: u64, offset: u64) -> io::Result<u64> {
+        self.stores.hold(path, identity, offset).inspect(|_| self.imports += 1)
+    }
+
+    pub fn let_go(&mut self, start: u64) {
+        self.imports -= 1;
+        if self.stores.let_go(start) {
+            self.patterns.remove(base_of(start)..base_of(start) + CAPACITY);
+        }
+    }
+
+    /// Reads what has been noted of shared bytes.
+    fn catch_up(&mut self) {
+        if self.imports == 0 && self.exported.is_empty() {
+            return;
+        }
+        for (base, note) in self.stores.new_notes() {
+            let (bytes, pattern) = decode(note);
+            self.apply(base + bytes.start..base + bytes.end, pattern);
+        }
+    }
+
+    fn note(&mut self, bytes: Range<u64>, pattern: Option<Pattern>) {
+        if is_imported(bytes.start) || self.exported.overlaps(&bytes) {
+            let (store, offset) = self.stores.locate(bytes.start);
+            store.append(encode(offset..offset + len(&bytes), pattern));
+            self.catch_up();
+        } else {
+            self.apply(bytes, pattern);
+        }
+    }
+
+    fn apply(&mut self, bytes: Range<u64>, pattern: Option<Pattern>) {
+        match pattern {
+            Some(pattern) => self.patterns.insert(bytes, pattern),
+            None => self.patterns.remove(bytes),
+        }
     }
 
     /// Gives back the RAM under a range whose stored bytes no longer matter.
     fn discard(&self, bytes: &Range<u64>) {
         if self.patterns.gaps(bytes).next().is_some() {
-            let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
-            // SAFETY: no pointer is involved. Failing only wastes RAM.
-            unsafe { libc::fallocate(self.file().as_raw_fd(), mode, bytes.start as i64, len(bytes) as i64) };
+            let (store, offset) = self.stores.locate(bytes.start);
+            store.discard(offset..offset + len(bytes));
         }
     }
 
@@ -162,28 +234,36 @@ impl Contents {
             let out = &mut out[(part.start - bytes.start) as usize..][..len(&part) as usize];
             match pattern {
                 Some(pattern) => pattern.render(part.start, out),
-                None => self.file().read_exact_at(out, part.start).expect("the memory file is readable"),
+                None => {
+                    let (store, offset) = self.stores.locate(part.start);
+                    store.file().read_exact_at(out, offset).expect("the memory file is readable");
+                }
             }
         }
     }
 
     fn store(&mut self, bytes: Range<u64>, data: &[u8]) {
-        self.file().write_all_at(data, bytes.start).expect("the host has RAM for what is written");
-        self.patterns.remove(bytes);
+        let (store, offset) = self.stores.locate(bytes.start);
+        store.file().write_all_at(data, offset).expect("the host has RAM for what is written");
+        if self.patterns.overlaps(&bytes) {
+            self.note(bytes, None);
+        }
     }
 
     fn paint(&mut self, bytes: Range<u64>, pattern: Pattern) {
         self.discard(&bytes);
-        self.patterns.insert(bytes, pattern);
+        self.note(bytes, Some(pattern));
     }
 
-    pub fn read(&self, from: &[Range<u64>]) -> Vec<u8> {
+    pub fn read(&mut self, from: &[Range<u64>]) -> Vec<u8> {
+        self.catch_up();
         let mut data = vec![0; from.iter().map(len).sum::<u64>() as usize];
         with_offsets(from).for_each(|(before, extent)| self.load(&extent, &mut data[before as usize..]));
         data
     }
 
     pub fn write(&mut self, to: &[Range<u64>], data: &[u8]) {
+        self.catch_up();
         for (before, extent) in with_offsets(to) {
             self.store(extent.clone(), &data[before as usize..][..len(&extent) as usize]);
         }
@@ -191,6 +271,7 @@ impl Contents {
 
     /// Writes out the patterns in a range, after which the host can use it through a pointer.
     pub fn materialize(&mut self, extents: &[Range<u64>]) {
+        self.catch_up();
         for batch in extents.iter().cloned().flat_map(batches) {
             if self.patterns.overlaps(&batch) {
                 let data = self.read(std::slice::from_ref(&batch));
@@ -200,6 +281,7 @@ impl Contents {
     }
 
     pub fn fill(&mut self, to: &[Range<u64>], words: Words) {
+        self.catch_up();
         for (before, extent) in with_offsets(to) {
             self.paint(extent.clone(), Pattern::starting_at(extent.start.wrapping_sub(before), words));
         }
@@ -214,6 +296,7 @@ impl Contents {
 
     /// The two sides are of one length and share no byte.
     pub fn copy(&mut self, from: &[Range<u64>], to: &[Range<u64>]) {
+        self.catch_up();
         for (before, source) in with_offsets(from) {
             for (part, pattern) in self.parts(&source) {
                 let skipped = before + (part.start - source.start);
@@ -236,7 +319,8 @@ impl Contents {
         }
     }
 
-    pub fn compare(&self, from: &[Range<u64>], words: Words) -> Option<Mismatch> {
+    pub fn compare(&mut self, from: &[Range<u64>], words: Words) -> Option<Mismatch> {
+        self.catch_up();
         let (mut mismatch, mut last_word) = (None, None);
         for (before, extent) in with_offsets(from) {
             let origin = extent.start.wrapping_sub(before);

@@ -2,6 +2,8 @@
 //!
 //! They keep the real ones' rules, but not their footprint: nothing here ever fragments.
 
+use std::ops::Range;
+
 use super::addresses::host_page;
 use super::{DeviceMemory, Mapping, Memory, READ_WRITE};
 use crate::abi::Handle;
@@ -30,8 +32,10 @@ pub struct Pool {
 pub struct Allocation {
     device: Device,
     /// In whole host pages; its mapping has the exact length.
-    len: u64,
-    pooled: bool,
+    pub(super) len: u64,
+    pub(super) pooled: bool,
+    /// A legacy handle has been taken of it.
+    pub(super) exported: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -86,8 +90,37 @@ impl Memory {
         Ok(())
     }
 
+    /// Addresses for memory that is in no reservation.
+    pub(super) fn take_whole(&mut self, len: u64) -> Result<u64> {
+        match self.addresses.take(len, host_page()) {
+            Some(address) => Ok(address),
+            None => refuse!(OUT_OF_MEMORY),
+        }
+    }
+
+    pub(super) fn map_whole(&mut self, address: u64, len: u64, physical: u64, device: Device) {
+        self.addresses.show(
+            address..address + len.next_multiple_of(host_page()),
+            self.contents.stores(),
+            physical,
+        );
+        let mut rights = [0; MAX_DEVICES];
+        rights[device] = READ_WRITE;
+        self.mappings
+            .insert(address, Mapping { len, physical, handle: None, device, rights, last_uses: Vec::new() });
+    }
+
+    /// Undoes both of the above.
+    pub(super) fn remove_whole(&mut self, address: u64, bytes: Range<u64>) {
+        let addresses = address..address + (bytes.end - bytes.start);
+        self.mappings.remove(&address);
+        self.addresses.hide(addresses.clone());
+        self.addresses.give_back(addresses);
+        self.destroy_bytes(bytes);
+    }
+
     fn free_allocation(&mut self, address: u64) -> Result {
-        let Some(Allocation { device, len, pooled }) = self.allocations.remove(&address) else {
+        let Some(Allocation { device, len, pooled, exported }) = self.allocations.remove(&address) else {
             violation!(
                 INVALID_VALUE,
                 "{address:#x} is not a live allocation from cuMemAlloc or cuMemAllocAsync"
@@ -95,18 +128,20 @@ impl Memory {
         };
         let device = &mut self.devices[device];
         *(if pooled { &mut device.pool.used } else { &mut device.used }) -= len;
-        if let Some(Mapping { physical, .. }) = self.mappings.remove(&address) {
-            self.destroy_bytes(physical..physical + len);
-        }
-        self.addresses.hide(address..address + len);
-        self.addresses.give_back(address..address + len);
-        Ok(())
+        let physical = self.mappings[&address].physical;
+        self.remove_whole(address, physical..physical + len);
+        if exported { self.withdraw_legacy_handle(address, physical) } else { Ok(()) }
     }
 
     pub fn free_allocations_of(&mut self, device: Device) {
         let owned = self.allocations.iter().filter(|(_, allocation)| allocation.device == device);
         for address in owned.map(|(&address, _)| address).collect::<Vec<_>>() {
-            self.free_allocation(address).expect("it was just listed");
+            // It is freed even if another process has it open, and a context's end is not to blame for that.
+            self.free_allocation(address).ok();
+        }
+        let opened = self.opened.iter().filter(|(_, opened)| opened.device == device);
+        for address in opened.map(|(&address, _)| address).collect::<Vec<_>>() {
+            self.close_opened(address);
         }
         self.devices[device].trim_pool(0);
     }
@@ -139,7 +174,7 @@ impl Driver {
     fn allocate_on(&mut self, device: Device, requested: u64, pooled: bool) -> Result<u64> {
         let memory = &mut self.memory;
         let Some(len) = requested.checked_next_multiple_of(host_page()) else { refuse!(OUT_OF_MEMORY) };
-        let Some(address) = memory.addresses.take(len, host_page()) else { refuse!(OUT_OF_MEMORY) };
+        let address = memory.take_whole(len)?;
         let Pool { reserved, used, .. } = memory.devices[device].pool;
         let growth = if pooled { len.saturating_sub(reserved - used) } else { len };
         memory
@@ -152,13 +187,8 @@ impl Driver {
                 (pool.reserved_high.max(pool.reserved), pool.used_high.max(pool.used));
         }
         let physical = memory.contents.create(len).start;
-        memory.addresses.show(address..address + len, memory.contents.file(), physical);
-        let mut rights = [0; MAX_DEVICES];
-        rights[device] = READ_WRITE;
-        let mapping =
-            Mapping { len: requested, physical, handle: None, device, rights, last_uses: Vec::new() };
-        memory.mappings.insert(address, mapping);
-        memory.allocations.insert(address, Allocation { device, len, pooled });
+        memory.map_whole(address, requested, physical, device);
+        memory.allocations.insert(address, Allocation { device, len, pooled, exported: false });
         Ok(address)
     }
 

@@ -3,10 +3,13 @@
 mod addresses;
 mod contents;
 mod malloc;
+mod pointers;
 mod sharing;
+mod store;
+mod stores;
 mod vmm;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 pub use contents::{Extents, Words};
@@ -94,7 +97,12 @@ pub struct Memory {
     pub contents: contents::Contents,
     pub history: History,
     addresses: addresses::Addresses,
-    exports: Vec<sharing::Export>,
+    /// Exported handles that the program has released and unmapped, and that a descriptor or an importer kept alive.
+    lingering: BTreeSet<Handle>,
+    /// Other processes' handles, by where their physical bytes start.
+    imported: BTreeMap<u64, Handle>,
+    /// Other processes' `cuMemAlloc` memory, by address.
+    pub opened: BTreeMap<u64, sharing::Opened>,
 }
 
 impl Memory {
@@ -110,12 +118,14 @@ impl Memory {
             contents: Default::default(),
             history: History::default(),
             addresses: Default::default(),
-            exports: Vec::new(),
+            lingering: BTreeSet::new(),
+            imported: BTreeMap::new(),
+            opened: BTreeMap::new(),
         }
     }
 
     pub fn free_bytes(&mut self, device: Device, settings: &Settings) -> u64 {
-        self.release_closed_exports();
+        self.collect_lingering();
         let device = &self.devices[device];
         let held = device.used + device.page_tables(0, settings);
         settings.memory.saturating_sub(settings.taken).saturating_sub(held)

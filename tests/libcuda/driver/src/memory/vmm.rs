@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::addresses::host_page;
+use super::stores::is_imported;
 use super::{Mapping, Memory, READ, READ_WRITE, Rights};
 use crate::abi::{AccessDesc, AllocationProp, Handle, Location};
 use crate::clock::Clock;
@@ -16,17 +17,37 @@ const ON_DEVICE: u32 = 1;
 const ON_HOST_NODE: u32 = 3;
 pub(super) const POSIX_FD: u32 = 1;
 
-/// What `cuMemCreate` makes. It lives while it has a reference or a holder.
+/// What `cuMemCreate` makes. It lives while it has a reference, a mapping, an open descriptor or an importer.
 pub struct Physical {
     pub prop: AllocationProp,
-    device: Device,
-    bytes: Range<u64>,
-    pub(super) references: u64,
-    /// Mappings and exported descriptors.
-    pub(super) holders: u64,
+    pub(super) device: Device,
+    pub(super) bytes: Range<u64>,
+    references: u64,
+    mappings: u64,
+    pub(super) exported: bool,
+}
+
+impl Physical {
+    pub(super) fn new(prop: AllocationProp, device: Device, bytes: Range<u64>) -> Self {
+        Self { prop, device, bytes, references: 1, mappings: 0, exported: false }
+    }
 }
 
 impl AllocationProp {
+    pub(super) fn exportable(location: Location, rdma_capable: u8) -> Self {
+        let (kind, handle_types) = (PINNED, POSIX_FD);
+        Self {
+            kind,
+            handle_types,
+            location,
+            win32_metadata: 0,
+            compression: 0,
+            rdma_capable,
+            usage: 0,
+            reserved: [0; 4],
+        }
+    }
+
     /// Host memory is not charged, and every device may be given access. In all else it counts as device 0's.
     fn is_on_host(&self) -> bool {
         self.location.kind == ON_HOST_NODE
@@ -42,11 +63,23 @@ impl Memory {
         }
     }
 
+    pub(super) fn add_reference(&mut self, handle: Handle) -> Handle {
+        self.handles[handle].references += 1;
+        self.lingering.remove(&handle);
+        handle
+    }
+
     pub(super) fn destroy_if_unused(&mut self, handle: Handle) {
-        if let Physical { references: 0, holders: 0, .. } = self.handles[handle]
-            && let Ok(Physical { prop, device, bytes, .. }) = self.handles.remove(handle)
-        {
-            if !prop.is_on_host() {
+        let physical = &self.handles[handle];
+        if physical.references > 0 || physical.mappings > 0 {
+            return;
+        }
+        if self.is_held_outside(physical) {
+            self.lingering.insert(handle);
+        } else if let Ok(Physical { prop, device, bytes, .. }) = self.handles.remove(handle) {
+            if is_imported(bytes.start) {
+                self.imported.remove(&bytes.start);
+            } else if !prop.is_on_host() {
                 self.devices[device].used -= bytes.end - bytes.start;
             }
             self.destroy_bytes(bytes);
@@ -67,8 +100,7 @@ impl Memory {
         let Some(handle) = self.mapping_at(address).and_then(|(_, mapping)| mapping.handle) else {
             violation!(INVALID_VALUE, "{address:#x} is not mapped");
         };
-        self.handles[handle].references += 1;
-        Ok(handle)
+        Ok(self.add_reference(handle))
     }
 
     pub fn free_addresses(&mut self, span: Span) -> Result {
@@ -119,7 +151,8 @@ impl Driver {
         require!(prop.win32_metadata == 0, "win32HandleMetaData must be null");
         require!(prop.reserved == [0; 4], "the reserved bytes of the properties must be 0");
         require!(prop.rdma_capable == 0 || self.settings.rdma, "the device does not allow the RDMA flag");
-        if prop.handle_types & !POSIX_FD != 0 {
+        let allowed = if self.settings.posix_handles { POSIX_FD } else { 0 };
+        if prop.handle_types & !allowed != 0 {
             refuse!(NOT_SUPPORTED);
         }
         if prop.is_on_host() {
@@ -170,11 +203,14 @@ impl Driver {
         require!(flags == 0, "flags must be 0");
         self.check_granular("size", len)?;
         let device = self.check_properties(&prop)?;
+        if self.settings.posix_broken && prop.handle_types == POSIX_FD {
+            refuse!(NOT_SUPPORTED);
+        }
         if !prop.is_on_host() {
             self.memory.charge(device, len, &self.settings)?;
         }
         let bytes = self.memory.contents.create(len);
-        Ok(self.memory.handles.insert(Physical { prop, device, bytes, references: 1, holders: 0 }))
+        Ok(self.memory.handles.insert(Physical::new(prop, device, bytes)))
     }
 
     pub fn map(&mut self, span: Span, offset: u64, handle: Handle, flags: u64) -> Result {
@@ -196,7 +232,7 @@ impl Driver {
             bytes.end - bytes.start
         );
         memory.charge_mapping(device, len, &self.settings)?;
-        memory.handles[handle].holders += 1;
+        memory.handles[handle].mappings += 1;
         let (physical, handle) = (bytes.start, Some(handle));
         let mapping =
             Mapping { len, physical, handle, device, rights: Default::default(), last_uses: Vec::new() };
@@ -244,7 +280,7 @@ impl Driver {
         let Memory { mappings, addresses, contents, .. } = &mut self.memory;
         for (&start, mapping) in mappings.range_mut(span.range()) {
             changes.iter().for_each(|&(device, rights)| mapping.rights[device] = rights);
-            addresses.show(start..start + mapping.len, contents.file(), mapping.physical);
+            addresses.show(start..start + mapping.len, contents.stores(), mapping.physical);
         }
         Ok(())
     }
@@ -267,7 +303,7 @@ impl Driver {
         while let Some((&start, _)) = memory.mappings.range(span.range()).next() {
             if let Some(Mapping { handle: Some(handle), device, len, .. }) = memory.mappings.remove(&start) {
                 memory.devices[device].mapped -= len;
-                memory.handles[handle].holders -= 1;
+                memory.handles[handle].mappings -= 1;
                 memory.destroy_if_unused(handle);
             }
         }

@@ -1,6 +1,9 @@
 //! Provokes each rule of the test driver, beside the correct program that differs least.
 
 use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
 
 use strict_gpu::Gpu;
 
@@ -45,6 +48,7 @@ mod cudarc;
 mod memory;
 mod process;
 mod races;
+mod sharing;
 mod streams;
 
 const G: u64 = 2 << 20;
@@ -53,6 +57,30 @@ const GIB: u64 = 1 << 30;
 fn call(symbol: &str, arguments: &[u64]) -> u32 {
     // SAFETY: these tests pass null or pointers to locals of the right type.
     unsafe { strict_gpu::raw::call(symbol, arguments) }
+}
+
+/// Builds one of this folder's C programs.
+fn compile(name: &str) -> PathBuf {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("strict-{name}"));
+    let mut cc = Command::new("cc");
+    cc.args(["-Wall", "-Werror", "-o"]).arg(&program).arg(package.join(format!("tests/rules/{name}.c")));
+    cc.arg("-I").arg(package.join("..")).arg(strict_gpu::library_dir().join("libcuda.so.1"));
+    assert!(cc.status().unwrap().success());
+    program
+}
+
+/// Waits for something that depends on a descriptor being closed. Another test's child may hold a copy of it for the
+/// moment between fork and exec.
+#[track_caller]
+fn eventually(condition: impl Fn() -> bool) {
+    for _ in 0..500 {
+        if condition() {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    panic!("the condition never held");
 }
 
 /// `CUmemAllocationProp` for pinned memory on a device.

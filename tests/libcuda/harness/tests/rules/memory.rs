@@ -191,10 +191,7 @@ fn memory_lives_while_mapped_referenced_or_exported() {
     assert_eq!(gpu.live().bytes, G);
     // SAFETY: the descriptor is ours.
     unsafe { libc::close(fd as i32) };
-    // Another test's child may hold a copy of it for the moment between fork and exec.
-    let gone =
-        |_| gpu.live().bytes == 0 || (std::thread::sleep(std::time::Duration::from_millis(10)), false).1;
-    assert!((0..500).any(gone));
+    eventually(|| gpu.live().bytes == 0);
     rejects!(gpu, 1, "not requested", cuMemExportToShareableHandle(&raw mut out, create(G), 1, 0));
 }
 

@@ -1,27 +1,14 @@
 //! The driver in a process of its own: the environment, the exit status and fork.
 
-use std::path::Path;
 use std::process::Command;
 
-use strict_gpu::{EXIT_VIOLATION, library_dir, on_test_driver};
+use strict_gpu::{EXIT_VIOLATION, on_test_driver};
 
 use crate::*;
 
 #[test]
 fn a_c_program_is_configured_by_its_environment_and_judged_at_exit() {
-    let (source, program) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")), concat!(env!("CARGO_TARGET_TMPDIR"), "/strict-client"));
-    let mut cc = Command::new("cc");
-    cc.args(["-Wall", "-Werror", "-o", program]).arg(source.join("tests/rules/client.c"));
-    assert!(
-        cc.arg("-I")
-            .arg(source.join(".."))
-            .arg(library_dir().join("libcuda.so.1"))
-            .status()
-            .unwrap()
-            .success()
-    );
-
+    let program = compile("client");
     for (action, setting, status, words) in [
         ("clean", ("MEMORY", "3GiB"), 0, "3221225472 bytes"),
         ("clean", ("DEVICES", "0"), 100, ""),
@@ -33,7 +20,7 @@ fn a_c_program_is_configured_by_its_environment_and_judged_at_exit() {
         ("leak", ("CHECK_LEAKS", "0"), 0, "late call gave 0"),
         ("leak", ("SHUT_DOWN_AT_EXIT", "1"), 0, "late call gave 4"),
     ] {
-        let mut command = Command::new(program);
+        let mut command = Command::new(&program);
         let output = on_test_driver(&mut command)
             .arg(action)
             .env(format!("STRICT_CUDA_{}", setting.0), setting.1)
