@@ -8,11 +8,11 @@ use crate::oom::OutOfMemory;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. After any but [`ContextLost`](Self::ContextLost) and [`Poisoned`](Self::Poisoned), the heap is
-/// whole and usable.
+/// still consistent and can be used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// No route makes room for the request.
+    /// The request does not fit, even after growing, remapping and copying.
     #[error(transparent)]
     OutOfMemory(Box<OutOfMemory>),
     /// A flag or setting is wrong.
@@ -24,26 +24,31 @@ pub enum Error {
     /// The driver failed a call.
     #[error(transparent)]
     Driver(DriverError),
-    /// The device's state is beyond repair. Every later call on the heap says so.
-    #[error("the device context is lost, and the heap with it: {0}")]
+    /// CUDA can no longer be used in this process, as after an illegal access in a kernel. Every later call on the
+    /// heap gives this error.
+    #[error(
+        "the device context is lost, and the heap with it: {0}; restart the process to use this GPU again"
+    )]
     ContextLost(DriverError),
-    /// The stream is of another device or driver than the heap.
-    #[error("the stream belongs to another device than the heap")]
+    /// The stream belongs to another device or driver than the heap.
+    #[error("the stream belongs to another device than the heap; use a stream of the heap's own device")]
     ForeignStream,
-    /// The block, pool or checkpoint is not of this heap or pool.
-    #[error("the {0} belongs to another heap or pool")]
+    /// The block, pool or checkpoint was made by another heap or pool.
+    #[error("the {0} belongs to another heap or pool; use it with the one that made it")]
     Foreign(&'static str),
     /// Work cannot be queued on a retired stream.
-    #[error("the stream has been retired")]
+    #[error("the stream has been retired, so no more work can be queued on it")]
     RetiredStream,
-    /// The call would invalidate a capture.
-    #[error("cannot {0} while a graph is being captured")]
+    /// The call would invalidate the capture of a CUDA graph.
+    #[error("cannot {0} while a graph is being captured; do it before the capture begins or after it ends")]
     CaptureOpen(&'static str),
-    /// The pool has no physical memory.
+    /// The pool has been put to sleep, so it has no physical memory.
     #[error("the pool is asleep; wake it first")]
     PoolAsleep,
-    /// The sim driver keeps no bytes.
-    #[error("a simulated heap has no contents to read or write")]
+    /// A simulated heap only counts bytes, and has no memory behind its addresses.
+    #[error(
+        "a simulated heap has no contents to read or write; use the host backend for real memory without a GPU"
+    )]
     NoContents,
     /// The heap or stream was made before this process forked.
     #[error("this process is a forked child, and cannot use its parent's heap; start workers with spawn")]
@@ -52,14 +57,20 @@ pub enum Error {
     #[error("{0}")]
     InvalidArgument(String),
     /// A check, such as [`Heap::validate`](crate::Heap::validate), found a bug in vmheap.
-    #[error("the heap's books are wrong; this must hold and does not: {0}")]
+    #[error(
+        "the heap's bookkeeping is inconsistent, which is a bug in vmheap; this must hold and does not: {0}"
+    )]
     Corrupt(&'static str),
     /// No [raw](crate::Raw) block starts at this address.
-    #[error("{0:#x} starts no live block of this heap: it was freed already, or is foreign")]
+    #[error(
+        "{0:#x} starts no live block of this heap: it was freed already, points inside a block, or came from another allocator"
+    )]
     UnknownAddress(u64),
-    /// vmheap panicked in an earlier call, so its books cannot be trusted. Every later call on the heap says so. Live
-    /// blocks stay valid, and nothing is given back until the process ends.
-    #[error("the heap is out of service, because a bug in vmheap made an earlier call panic")]
+    /// vmheap panicked in an earlier call, so its bookkeeping cannot be trusted. Every later call on the heap gives
+    /// this error. Live blocks stay valid, and no memory is given back until the process ends.
+    #[error(
+        "the heap is out of service, because a bug in vmheap made an earlier call panic; restart the process"
+    )]
     Poisoned,
 }
 
@@ -128,7 +139,7 @@ pub enum Unavailable {
         count: u32,
     },
     /// The GPU cannot map physical memory into reserved addresses.
-    #[error("GPU {ordinal} does not support virtual memory management (VMM)")]
+    #[error("GPU {ordinal} does not support virtual memory management (VMM), which vmheap needs")]
     #[non_exhaustive]
     NoVmm {
         /// Its number.

@@ -6,11 +6,11 @@ use vmheap_trace::Replay;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Backend {
-    /// Real, sparse host memory, with contents verified
+    /// This machine's RAM; checks that no block's contents change
     Host,
-    /// Counts only
+    /// No memory at all; gives the same figures as host, faster
     Sim,
-    /// GPU 0, with contents verified
+    /// GPU 0; checks that no block's contents change
     Cuda,
 }
 

@@ -18,13 +18,14 @@ pub(crate) struct Arguments {
     /// The GPU to examine
     #[arg(long, value_name = "N", default_value_t = 0)]
     device: u32,
-    /// The trace to replay [default: a made-up training run sized to the GPU]
+    /// A recorded job to run on the GPU, under vmheap and under CUDA's own allocators
+    /// [default: a made-up training run sized to the GPU]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Where to write the JSON report
     #[arg(long, value_name = "FILE", default_value = "vmheap-doctor.json")]
     report: PathBuf,
-    /// Leave out the calls that break the driver's rules to see what it answers
+    /// Skip the last stage, which makes invalid driver calls on purpose to see what the driver answers
     #[arg(long)]
     no_provoke: bool,
     /// Run some of the checks for another `vmheap doctor`

@@ -12,13 +12,14 @@ use crate::words::advice;
 
 #[derive(Args)]
 pub(crate) struct Input {
-    /// A CSV trace or a PyTorch memory snapshot (pickle or JSON), gzipped or not; - for standard input
+    /// The recorded job: a PyTorch memory snapshot (pickle or JSON) or a CSV trace. It may be gzipped.
+    /// Give - to read standard input
     #[arg(value_hint = ValueHint::FilePath)]
     trace: PathBuf,
-    /// Which of a snapshot's devices to read [default: the one with the most events]
+    /// Which GPU to read, if the snapshot has several [default: the one with the most events]
     #[arg(long, value_name = "N", value_parser = parse_device)]
     device: Option<usize>,
-    /// Lift the limits on the input's size, for a file that you trust
+    /// Read the input however large it is. Use this only for a file that you trust
     #[arg(long)]
     no_limits: bool,
 }

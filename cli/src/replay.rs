@@ -29,29 +29,30 @@ const ROWS_PER_TICK: usize = 1024;
 pub(crate) struct Arguments {
     #[command(flatten)]
     input: Input,
-    /// What the heap runs on
+    /// The memory to replay on
     #[arg(long, value_enum, default_value_t = Backend::Host)]
     backend: Backend,
-    /// The device's size, in B, KiB..TiB or kB..TB, or `recorded` for the job's own. On cuda it caps the
-    /// GPU's own [default: 80GiB, though a recorded failure is explained on the job's own device]
+    /// The size of the device to replay on, such as 40GiB, or `recorded` for the one that the job had. With
+    /// --backend cuda it limits the real GPU [default: 80GiB, but a recorded failure is explained on the
+    /// job's own device]
     #[arg(long, value_name = "SIZE", value_parser = Capacity::parse)]
     capacity: Option<Capacity>,
-    /// Make every block movable, so that compaction may copy it
+    /// Let the heap copy any block to make room. It never does that to PyTorch's tensors
     #[arg(long)]
     movable: bool,
-    /// Also find the smallest device on which the trace completes
+    /// Also find the smallest device on which the job completes
     #[arg(long)]
     min_capacity: bool,
-    /// Also time each operation on the warm heap
+    /// Also measure the CPU time of an allocator call, once the heap has warmed up
     #[arg(long)]
     time: bool,
-    /// Also write a page that shows the memory over time, each compaction, and any out-of-memory
+    /// Also write a web page that shows memory over time, how room was made, and any failure
     #[arg(long, value_name = "OUT.html", value_hint = ValueHint::FilePath)]
     report: Option<PathBuf>,
-    /// Fail if peak reserved memory exceeds this
+    /// Fail if the heap ever holds more memory than this
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_reserved: Option<u64>,
-    /// Fail if modelled driver time exceeds this
+    /// Fail if driver calls would take longer than this in all, at the costs in FLAGS_vmm_prices
     #[arg(long, value_name = "MS", value_parser = parse_millis)]
     max_driver_ms: Option<f64>,
     /// Fail unless vmheap gets past the request that failed in the recording

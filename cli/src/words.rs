@@ -21,13 +21,14 @@ pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
     let is_spelled_out =
         text.trim().ends_with(|last: char| last.is_ascii_digit() || last.eq_ignore_ascii_case(&'b'));
     let size = text.trim().parse::<ByteSize>().ok().filter(|_| is_spelled_out);
-    size.map(|size| size.0)
-        .ok_or_else(|| "a size is a number with B, KiB..TiB or kB..TB, such as 79.5GiB".into())
+    size.map(|size| size.0).ok_or_else(|| {
+        "a size is a number with a unit written in full, such as 79.5GiB, 512MiB or 80GB".into()
+    })
 }
 
 pub(crate) fn parse_millis(text: &str) -> Result<f64, String> {
     let millis = text.trim().parse().ok().filter(|millis: &f64| millis.is_finite() && *millis >= 0.0);
-    millis.ok_or_else(|| "a time is a number of milliseconds from 0 up, such as 2000".into())
+    millis.ok_or_else(|| "a time is a number of milliseconds, 0 or more, such as 2000".into())
 }
 
 pub(crate) fn millis(millis: f64) -> String {

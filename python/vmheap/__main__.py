@@ -13,13 +13,17 @@ usage: python -m vmheap [--cpu] (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]
        python -m vmheap --check [--cpu] [--only NAME] [--report FILE]
        torchrun [OPTION ...] -m vmheap PROGRAM [ARGUMENT ...]
 
-Runs a Python program with vmheap as PyTorch's CUDA allocator. FLAGS_* variables tune it.
+Runs a Python program, unchanged, with vmheap in place of PyTorch's CUDA allocator.
+Python processes that the program starts use vmheap too.
 
-  --cpu       put CPU tensors on a host heap instead, to try vmheap with no GPU
-  --prebuild  build the C++ layer for the installed PyTorch now, and print its path; needs no GPU
-  --check     test vmheap on this machine, beside PyTorch's own allocators; see --check --help
+  --cpu       manage CPU tensors instead, so that you can try vmheap with no GPU
+  --prebuild  compile the small C++ library that connects vmheap to the installed PyTorch, and
+              print its path. Otherwise that happens at first use. It needs no GPU
+  --check     run test workloads under vmheap and under PyTorch's own allocator, and compare
+              their results, memory and speed; see --check --help
 
-For traces and snapshots, see `vmheap --help`."""
+Environment variables named FLAGS_* set how the allocator behaves, and `vmheap flags` lists them.
+To find out why a job ran out of memory, see `vmheap replay --help`."""
 
 
 def _interpreter_options() -> list[str]:

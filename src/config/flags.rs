@@ -12,11 +12,10 @@ const SLACK_RATIO: &str = "FLAGS_vmm_slack_ratio";
 const PRICES: &str = "FLAGS_vmm_prices";
 
 const BOOLEAN: &str = "1 or 0, true or false, on or off, yes or no";
-const GIBIBYTES: &str = "a number of GiB from 0 up, such as 70 or 0.5";
-const MEBIBYTES: &str = "a whole number of MiB from 0 up";
-const RATIO: &str = "a number from 0 up, such as 0.005";
-const PRICE_LIST: &str =
-    "microseconds from 0 up, as in create=20,map=72,unmap=38,release=30,copy=3,copy_per_gib=800";
+const GIBIBYTES: &str = "a number of GiB, 0 or more, such as 70 or 0.5";
+const MEBIBYTES: &str = "a whole number of MiB, 0 or more, written without a unit";
+const RATIO: &str = "a number, 0 or more, such as 0.005";
+const PRICE_LIST: &str = "a list of times in microseconds, each 0 or more, such as create=20,map=72,unmap=38,release=30,copy=3,copy_per_gib=800";
 
 /// Paddle's allocator flags that vmheap does not have. Whoever sets one expects an effect.
 const PADDLE_ONLY: &[&str] = &[
@@ -235,7 +234,9 @@ fn warn_if_meant_for_us(name: &str) {
     let lower = name.to_ascii_lowercase();
     let distance = |flag: &&Flag| strsim::osa_distance(&lower, &flag.name.to_ascii_lowercase());
     if name.strip_prefix("FLAGS_").is_some_and(|name| PADDLE_ONLY.contains(&name)) {
-        tracing::warn!("{name} is ignored: it is one of Paddle's allocator flags; FLAGS.md lists vmheap's");
+        tracing::warn!(
+            "{name} is ignored: it is one of Paddle's allocator flags that vmheap does not have; see FLAGS.md"
+        );
     } else if lower.starts_with("flag")
         && let Some(flag) = FLAGS.iter().min_by_key(distance).filter(|flag| distance(flag) <= 3)
     {

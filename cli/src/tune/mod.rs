@@ -32,13 +32,13 @@ const MAX_THREADS: usize = 8;
 pub(crate) struct Arguments {
     #[command(flatten)]
     input: Input,
-    /// The device's size, in B, KiB..TiB or kB..TB, or `recorded` for the job's own
+    /// The size of the device to tune for, such as 40GiB, or `recorded` for the one that the job had
     #[arg(long, value_name = "SIZE", value_parser = Capacity::parse)]
     capacity: Capacity,
-    /// Choose the least memory that this much modelled driver time can buy
+    /// Choose the flags that need the least memory, among those whose driver calls take at most this long
     #[arg(long, value_name = "MS", value_parser = words::parse_millis)]
     max_driver_ms: Option<f64>,
-    /// Make every block movable, so that compaction may copy it
+    /// Let the heap copy any block to make room. It never does that to PyTorch's tensors
     #[arg(long)]
     movable: bool,
     /// Print one JSON object instead of shell lines
