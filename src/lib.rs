@@ -82,5 +82,4 @@ pub use stream::{Fence, Stream};
 pub use subscription::Subscription;
 
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual;

@@ -69,3 +69,6 @@ pub mod unstable {
     pub use crate::frame::{Author, Frame, Stack};
     pub use crate::torch_detail::{Detail, MemoryState, RecordedBlock, RecordedSegment};
 }
+
+#[cfg(doctest)]
+mod manual;
