@@ -286,6 +286,12 @@ impl Heap {
         self.engine.edit(inspect::breakdown).unwrap_or_default()
     }
 
+    /// [`breakdown`](Self::breakdown), whose peaks then start again from the current values, with no call in
+    /// between. Those of [`stats`](Self::stats) go on. It is for finding the peak of a sum with other memory.
+    pub fn take_breakdown(&self) -> Breakdown {
+        self.engine.edit(inspect::take_breakdown).unwrap_or_default()
+    }
+
     /// The driver work done so far.
     pub fn work(&self) -> Work {
         self.engine.inspect(inspect::work).unwrap_or_default()

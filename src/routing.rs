@@ -35,7 +35,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::driver::fork::Process;
 use crate::error::{Error, Result};
@@ -169,6 +169,28 @@ impl PoolRouter {
     }
 
     fn allocate_routed<T>(&self, stream: &Stream, allocate: &impl Fn(On) -> Result<T>) -> Result<T> {
+        let state = self.state_without_finished_captures()?;
+        allocate(match state.route_for(stream) {
+            Some(route) => route.pool.on(stream),
+            None => self.heap.on(stream),
+        })
+    }
+
+    /// The pool that an allocation on `stream` would go to now, or `None` for the default one. A framework
+    /// that serves some pools by itself asks this first, so that all its routes keep one order.
+    pub fn routed_pool(&self, stream: &Stream) -> Result<Option<PoolName>> {
+        Ok(self.state_without_finished_captures()?.route_for(stream).map(|route| route.name))
+    }
+
+    /// Whether a capture that was announced here is running, or is about to begin on another thread.
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.ensure_same_process()?;
+        Ok(self.state.read().routes.iter().any(|route| route.capture.is_some() && !route.capture_is_over()))
+    }
+
+    /// The filter of a capture that is over must not be called: the framework may have freed what it reads.
+    #[inline]
+    fn state_without_finished_captures(&self) -> Result<RwLockReadGuard<'_, State>> {
         self.ensure_same_process()?;
         let mut state = self.state.read();
         if state.routes.iter().any(Route::capture_is_over) {
@@ -176,10 +198,7 @@ impl PoolRouter {
             self.update(State::close_finished_captures)?;
             state = self.state.read();
         }
-        allocate(match state.route_for(stream) {
-            Some(route) => route.pool.on(stream),
-            None => self.heap.on(stream),
-        })
+        Ok(state)
     }
 
     #[cold]

@@ -697,6 +697,16 @@ vmheap_status vmheap_device_route_capture(struct vmheap_cuda_stream origin,
 // Ends the calling thread's newest route to the pool or, if it has none, anybody's. The pool keeps the user.
 vmheap_status vmheap_device_route_end(uint32_t device, struct vmheap_pool_name name);
 
+// The pool that `vmheap_device_alloc` would choose for this stream now. A framework that serves some pools by
+// itself asks this first, so that all its routes keep one order.
+//
+// # Safety
+// The stream lives as `vmheap_cuda_stream` says.
+vmheap_status vmheap_device_routed_pool(struct vmheap_cuda_stream stream, struct vmheap_pool_name *name);
+
+// Whether a route's capture is running on the GPU, or is about to begin on another thread.
+vmheap_status vmheap_device_is_capturing(uint32_t device, bool *is_capturing);
+
 // Trims one pool, also after its last user has left. For the default pool's name it trims the whole heap,
 // and what failed captures have left. `released` is in bytes.
 vmheap_status vmheap_device_trim(uint32_t device, struct vmheap_pool_name name, uint64_t *released);
@@ -718,6 +728,15 @@ vmheap_status vmheap_get_stats(struct vmheap_heap *heap, struct vmheap_stats *st
 vmheap_status vmheap_get_breakdown(struct vmheap_heap *heap,
                                    struct vmheap_breakdown *breakdown,
                                    size_t breakdown_size);
+
+// `vmheap_get_breakdown`, whose peaks then start again from the current values. Those of `vmheap_get_stats`
+// go on.
+//
+// # Safety
+// `breakdown` has `breakdown_size` bytes.
+vmheap_status vmheap_take_breakdown(struct vmheap_heap *heap,
+                                    struct vmheap_breakdown *breakdown,
+                                    size_t breakdown_size);
 
 // The driver work done so far.
 vmheap_status vmheap_get_work(struct vmheap_heap *heap, struct vmheap_work *work);

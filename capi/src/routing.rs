@@ -190,6 +190,33 @@ pub extern "C" fn vmheap_device_route_end(device: u32, name: vmheap_pool_name) -
     run(|| Ok(SharedHeap::of(device)?.router.end(name.into())?))
 }
 
+/// The pool that `vmheap_device_alloc` would choose for this stream now. A framework that serves some pools by
+/// itself asks this first, so that all its routes keep one order.
+///
+/// # Safety
+/// The stream lives as `vmheap_cuda_stream` says.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vmheap_device_routed_pool(
+    stream: vmheap_cuda_stream,
+    name: Option<&mut MaybeUninit<vmheap_pool_name>>,
+) -> vmheap_status {
+    answer(name, || {
+        let shared = SharedHeap::of(stream.device)?;
+        // SAFETY: the caller vouches for the stream.
+        let stream = shared.streams.get(unsafe { stream.into_raw() })?;
+        Ok(shared.router.routed_pool(&stream)?.map(Into::into).unwrap_or_default())
+    })
+}
+
+/// Whether a route's capture is running on the GPU, or is about to begin on another thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_device_is_capturing(
+    device: u32,
+    is_capturing: Option<&mut MaybeUninit<bool>>,
+) -> vmheap_status {
+    answer(is_capturing, || Ok(SharedHeap::of(device)?.router.is_capturing()?))
+}
+
 /// Trims one pool, also after its last user has left. For the default pool's name it trims the whole heap,
 /// and what failed captures have left. `released` is in bytes.
 #[unsafe(no_mangle)]

@@ -208,6 +208,22 @@ pub unsafe extern "C" fn vmheap_get_breakdown(
     unsafe { answer_struct(breakdown, breakdown_size, || Ok(HEAPS.borrow(heap)?.heap.breakdown().into())) }
 }
 
+/// `vmheap_get_breakdown`, whose peaks then start again from the current values. Those of `vmheap_get_stats`
+/// go on.
+///
+/// # Safety
+/// `breakdown` has `breakdown_size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vmheap_take_breakdown(
+    heap: *mut vmheap_heap,
+    breakdown: *mut vmheap_breakdown,
+    breakdown_size: usize,
+) -> vmheap_status {
+    let take = || Ok(HEAPS.borrow(heap)?.heap.take_breakdown().into());
+    // SAFETY: the caller vouches for the struct.
+    unsafe { answer_struct(breakdown, breakdown_size, take) }
+}
+
 /// The driver work done so far.
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_get_work(

@@ -36,9 +36,14 @@ pub(crate) fn reset_peaks(state: &mut State) {
     for metric in [Metric::Requested, Metric::Allocated, Metric::Active, Metric::Reserved] {
         reset_peak(state, metric);
     }
+    take_breakdown(state);
+}
+
+pub(crate) fn take_breakdown(state: &mut State) -> Breakdown {
+    let taken = breakdown(state);
     state.journal.reset_reserved_peaks();
-    breakdown(state);
     state.raw_blocks.reset_peaks();
+    taken
 }
 
 pub(crate) fn snapshot(state: &State, device: u32) -> Snapshot {

@@ -60,7 +60,9 @@ impl Rig {
     /// All that the router can tell of a failure is that the capture is over and its route was never ended.
     fn fail_a_capture(&self, name: PoolName, chunks: u64) {
         self.begin_capture(name, chunks);
+        assert!(self.router.is_capturing().unwrap());
         self.gpu.destroy_graph(self.end_capture_in_the_driver());
+        assert!(!self.router.is_capturing().unwrap());
     }
 
     fn on_another_thread(&self, body: impl FnOnce() + Send) {
@@ -77,6 +79,7 @@ fn the_newest_route_that_takes_an_allocation_wins() {
     assert_eq!((rig.destination(&rig.stream), rig.destination(main)), (Some(OTHER_POOL), Some(POOL)));
     rig.router.end(POOL).unwrap();
     assert_eq!((rig.destination(&rig.stream), rig.destination(main)), (Some(OTHER_POOL), None));
+    assert_eq!([&rig.stream, main].map(|it| rig.router.routed_pool(it).unwrap()), [Some(OTHER_POOL), None]);
 
     assert_eq!(rig.router.users(POOL).unwrap(), 1);
     rig.router.release(POOL).unwrap();

@@ -60,6 +60,20 @@ fn each_peak_resets_by_itself() {
     }
 }
 
+#[test]
+fn taking_the_breakdown_starts_its_own_peaks_again_and_no_others() {
+    let heap = Heap::sim(config(GIB, PAGE)).unwrap();
+    let address = heap.on(heap.default_stream()).alloc_raw(8 * MIB).unwrap();
+    heap.raw(address).free().unwrap();
+    heap.trim().unwrap();
+    let peaks = || {
+        let all = heap.take_breakdown().all;
+        [all.allocated_bytes.peak, all.reserved_bytes.peak]
+    };
+    assert_eq!((peaks(), peaks()), ([8 * MIB; 2], [0; 2]));
+    assert_eq!(figures(&heap, |it| it.peak), [8 * MIB; 4]);
+}
+
 proptest! {
     #![proptest_config(trials(30))]
 
