@@ -9,7 +9,8 @@
 //! - A *transient* stream may be destroyed at any time, without notice. Each look-up asks the driver for
 //!   the stream's id, which is never used twice. Nobody tells us when such a stream dies, so only the most
 //!   recently used are remembered. Forgetting one that is still alive is safe: it comes back as a new
-//!   `Stream`, and its old memory reaches it as any other stream's would.
+//!   `Stream`, and its old memory reaches it as any other stream's would. The heap learns that a transient
+//!   stream's work has finished from fences on the whole device, so the stream may die before its blocks.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -20,6 +21,7 @@ use std::thread::{self, ThreadId};
 use parking_lot::Mutex;
 
 use crate::driver::fork::Process;
+use crate::engine::graphs;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::stream::Stream;
@@ -54,11 +56,14 @@ impl RawStream {
         Self { handle, device, is_permanent: true }
     }
 
-    /// A `CUstream` or `cudaStream_t` that may be destroyed without notice.
+    /// A `CUstream` or `cudaStream_t` that may be destroyed without notice, even while blocks that it has
+    /// allocated or moved are live, or pinned on it.
     ///
     /// # Safety
-    /// `handle` is valid whenever this value is passed to [`AdoptedStreams::get`]. For the `Stream` that
-    /// this returns, the contract of [`Stream::from_raw_eager`] holds.
+    /// `handle` is a stream of the primary context of `device`. It is valid whenever this value is passed to
+    /// [`AdoptedStreams::get`], during every call that is given the `Stream` which that returns, and until the
+    /// blocks that were [recorded](crate::Block::record_stream) on it are freed. For another GPU's blocks, the
+    /// contract of [`Stream::from_raw_eager`] holds.
     #[inline]
     pub unsafe fn transient(device: u32, handle: *mut c_void) -> Self {
         Self { handle, device, is_permanent: false }
@@ -199,6 +204,17 @@ impl AdoptedStreams {
     }
 }
 
+impl Heap {
+    /// Whether `stream` is being captured into a graph that the heap was not told of. A block that is allocated
+    /// there is not kept for the graph, so replays would use its memory after it has gone to someone else.
+    pub fn is_in_unannounced_capture(&self, stream: &Stream) -> Result<bool> {
+        if stream.while_alive(|queue| queue.capture_id())?.is_none() {
+            return Ok(false);
+        }
+        self.engine.inspect(|state| graphs::is_announced(state, stream))?.map(|is_announced| !is_announced)
+    }
+}
+
 impl State {
     fn get_transient(&mut self, raw: RawStream) -> Result<Stream> {
         let thread = (raw.handle.addr() == PER_THREAD_HANDLE).then(|| thread::current().id());
@@ -221,8 +237,8 @@ impl State {
             }
         }
 
-        // SAFETY: an eager stream's handle is used only at the times that the maker of `raw` vouched for.
-        let stream = unsafe { Stream::from_raw_eager(raw.device, raw.handle) }?;
+        // SAFETY: the maker of `raw` made the same promise.
+        let stream = unsafe { Stream::from_raw_transient(raw.device, raw.handle) }?;
         let driver_id = stream.driver_id()?;
         self.handles.insert(stream.id(), raw.handle.addr());
         self.transient.insert(key, Transient { stream: stream.clone(), driver_id, last_used: self.clock });

@@ -1,12 +1,13 @@
 //! Blocks, movable and not, and the guard that holds one still.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use vmheap_planner::BlockId;
 
+use crate::device::Device;
 use crate::driver::Address;
-use crate::engine::{Engine, Grant, blocks, transfer};
+use crate::engine::{Engine, Grant, State, blocks, transfer};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -65,14 +66,10 @@ impl Block {
     /// than the block's own makes it wait for that one; dropping the guard is
     /// [`finish_on`](Self::finish_on). If `stream` is being captured, the graph keeps the block.
     pub fn pin(&self, stream: &Stream) -> Result<Pinned> {
-        let address = self.id.map_or(Ok(0), |id| self.engine.run(|state| blocks::pin(state, id, stream)))?;
-        Ok(Pinned {
-            engine: self.engine.clone(),
-            id: self.id,
-            stream: stream.clone(),
-            address,
-            size: self.size,
-        })
+        match self.id {
+            Some(id) => Pinned::acquire(&self.engine, stream, |_| Ok((id, self.size))),
+            None => Ok(Pinned::empty(&self.engine, stream)),
+        }
     }
 
     /// Frees the block, which `current` may have used without declaring it.
@@ -196,11 +193,52 @@ pub struct Pinned {
     engine: Arc<Engine>,
     id: Option<BlockId>,
     stream: Stream,
+    /// Once the pin is [shared](Self::share), the stream that stands for all the device's.
+    whole_device: OnceLock<Stream>,
     address: Address,
     size: u64,
 }
 
 impl Pinned {
+    fn empty(engine: &Arc<Engine>, stream: &Stream) -> Self {
+        let (engine, stream) = (engine.clone(), stream.clone());
+        Self { engine, id: None, stream, whole_device: OnceLock::new(), address: 0, size: 0 }
+    }
+
+    /// Pins the block that `find` names, with its requested size.
+    pub(crate) fn acquire(
+        engine: &Arc<Engine>,
+        stream: &Stream,
+        find: impl Fn(&State) -> Result<(BlockId, u64)>,
+    ) -> Result<Self> {
+        let mut pinned = Self::empty(engine, stream);
+        let order = engine.run(|state| {
+            let (id, size) = find(state)?;
+            let (address, order) = blocks::pin(state, id, stream)?;
+            (pinned.id, pinned.address, pinned.size) = (Some(id), address, size);
+            Ok(order)
+        })?;
+        order.complete(engine)?;
+        Ok(pinned)
+    }
+
+    /// Readies the pin for code that will not say which streams it uses, as the importer of a DLPack tensor does
+    /// not. Dropping the guard then declares the work queued so far on every stream of the heap's device.
+    ///
+    /// If there is a `consumer`, it waits for the work queued so far on the pin's stream. The heap makes no later
+    /// use of the consumer's handle.
+    pub fn share(&self, consumer: Option<&Stream>) -> Result<()> {
+        let (whole_device, order) =
+            self.engine.run(|state| blocks::share_pin(state, &self.stream, consumer))?;
+        self.whole_device.get_or_init(|| whole_device);
+        order.complete(&self.engine)
+    }
+
+    /// The device that the memory is on.
+    pub fn device(&self) -> Device {
+        self.engine.device
+    }
+
     /// The block's address while the guard lives, and 0 if it is empty.
     pub fn address(&self) -> u64 {
         self.address
@@ -220,7 +258,12 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            let _ = self.engine.conclude(|state| blocks::unpin(state, id, &self.stream));
+            let _ = self.engine.conclude(|state| {
+                if let Some(whole_device) = self.whole_device.get() {
+                    blocks::end_shared_use(state, id, whole_device)?;
+                }
+                blocks::unpin(state, id, &self.stream)
+            });
         }
     }
 }

@@ -116,7 +116,7 @@ impl Graph {
 
     /// [`keep`](Self::keep), for a raw block.
     pub fn keep_raw(&self, block: Raw) -> Result<()> {
-        if !std::ptr::eq(&**self.pool.engine(), block.engine) {
+        if !Arc::ptr_eq(self.pool.engine(), block.engine) {
             return Err(Error::Foreign("block"));
         }
         block.engine.run(|state| {

@@ -1,7 +1,9 @@
 //! Blocks that the heap keeps, for callers who have only an address.
 
 use std::fmt;
+use std::sync::Arc;
 
+use crate::block::Pinned;
 use crate::engine::{Engine, blocks};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
@@ -22,7 +24,7 @@ use crate::stream::Stream;
 /// ```
 #[derive(Clone, Copy)]
 pub struct Raw<'a> {
-    pub(crate) engine: &'a Engine,
+    pub(crate) engine: &'a Arc<Engine>,
     pub(crate) address: u64,
 }
 
@@ -67,6 +69,14 @@ impl Raw<'_> {
     /// See [`Block::finish_on`](crate::Block::finish_on).
     pub fn finish_on(self, stream: &Stream) -> Result<()> {
         self.engine.run(|state| blocks::finish_on(state, state.find_raw(self.address)?, stream))
+    }
+
+    /// See [`Block::pin`](crate::Block::pin).
+    pub fn pin(self, stream: &Stream) -> Result<Pinned> {
+        Pinned::acquire(self.engine, stream, |state| {
+            let block = state.find_raw(self.address)?;
+            Ok((block, state.describe_raw(block).requested))
+        })
     }
 
     /// What the block is.

@@ -31,13 +31,24 @@ pub struct Stream(Arc<Inner>);
 struct Inner {
     id: u64,
     queue: Queue,
-    /// The handle may be gone by the time of a late fence, so each free records one.
-    eager: bool,
+    lifetime: Lifetime,
     process: Process,
     /// Once retired, the end of all its work. Read-locked while the handle is in use.
     last_event: RwLock<Option<Event>>,
     /// How many of its clones are [`TrackedStream`]s.
     tracked: AtomicUsize,
+}
+
+/// For how long a stream's handle is known to be valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lifetime {
+    /// Until the stream is retired, so the heap can fence it whenever it needs to.
+    Lasting,
+    /// While a block is live on it. The handle may be gone by the time of a late fence, so each free records one.
+    Eager,
+    /// Only during a call that names it, and while a live block has been recorded on it. The blocks that it allocates,
+    /// moves or pins are therefore followed by fences on the whole device, which need no handle.
+    Transient,
 }
 
 /// A point in a stream's work, from [`Stream::fence`].
@@ -49,16 +60,22 @@ pub struct Fence {
 
 impl Stream {
     pub(crate) fn on(driver: &dyn Driver) -> Result<Self> {
-        Ok(Self::new(driver.new_queue()?, false))
+        Ok(Self::new(driver.new_queue()?, Lifetime::Lasting))
     }
 
-    fn new(queue: Queue, eager: bool) -> Self {
+    /// A stream that stands for all of a device's streams. Nothing is queued on it, and as it is transient, its fences
+    /// cover the whole device.
+    pub(crate) fn for_whole_device(driver: &dyn Driver) -> Result<Self> {
+        Ok(Self::new(driver.new_queue()?, Lifetime::Transient))
+    }
+
+    fn new(queue: Queue, lifetime: Lifetime) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Relaxed);
         Self(Arc::new(Inner {
             id,
             queue,
-            eager,
+            lifetime,
             process: Process::current(),
             last_event: RwLock::new(None),
             tracked: AtomicUsize::new(0),
@@ -147,7 +164,12 @@ impl Stream {
     }
 
     pub(crate) fn is_eager(&self) -> bool {
-        self.0.eager
+        self.0.lifetime != Lifetime::Lasting
+    }
+
+    #[inline]
+    pub(crate) fn is_transient(&self) -> bool {
+        self.0.lifetime == Lifetime::Transient
     }
 
     /// Whether its handle lasts only as long as the blocks that its owner knows to be on it.
@@ -155,7 +177,7 @@ impl Stream {
         match &self.0.queue {
             Queue::Model(_) => false,
             #[cfg(feature = "cuda")]
-            Queue::Cuda(queue) => self.0.eager && !queue.is_per_thread(),
+            Queue::Cuda(queue) => self.is_eager() && !queue.is_per_thread(),
         }
     }
 }

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use crate::driver::cuda::Queue;
 use crate::driver::fork::Process;
 use crate::error::{Error, Result};
-use crate::stream::Stream;
 use crate::stream::weak::WeakStream;
+use crate::stream::{Lifetime, Stream};
 
 const PER_THREAD_HANDLE: usize = 2;
 
@@ -62,7 +62,7 @@ pub fn stream_of(stream: &Arc<CudaStream>) -> Result<Stream> {
     let owner = Box::new(stream.clone());
     // SAFETY: the context is the primary one, and the queue holds the stream's owner.
     let queue = unsafe { Queue::adopt(context.ordinal() as u32, stream.cu_stream(), Some(owner)) }?;
-    let adopted = Stream::from_cuda(queue, false);
+    let adopted = Stream::from_cuda(queue, Lifetime::Lasting);
     if streams.len() == streams.capacity() {
         streams.retain(|_, stream| stream.is_alive());
     }

@@ -2,12 +2,16 @@
 //!
 //! A declared use goes into the books with the block. When the block is freed it *awaits* those uses: it is no longer
 //! allocated, but nobody gets its memory until they have finished.
+//!
+//! A pin may outlast a transient stream, and the holder of a *shared* pin does not say which streams it uses. Ending such
+//! a pin makes no driver call. It stamps a clock whose fences cover the whole device, and one is recorded only when
+//! somebody wants the memory, or wants to move the block.
 
 use vmheap_planner::{BlockId, Cost, Marks, StreamId};
 
 use super::streams::Role;
-use super::wait::Attempt;
-use super::{State, graphs};
+use super::wait::{Attempt, Wait};
+use super::{Engine, State, graphs};
 use crate::driver::Address;
 use crate::error::Error;
 use crate::event::EventKind;
@@ -52,7 +56,8 @@ pub(crate) fn note_undeclared_use(state: &mut State, block: BlockId, witness: &S
     graphs::note_use(state, witness, block);
     let registered = state.register(witness, Role::User);
     let Some(user) = state.tolerate(registered).filter(|_| !is_own(state, block, witness)) else { return };
-    if state.restrictions().pytorch_semantics {
+    let owner = state.space.born(block).expect("the block is live").stream;
+    if state.restrictions().pytorch_semantics || state.streams.get(owner).is_transient() {
         // The owner's fences cover every stream of this device, and no other.
         if !state.streams.is_local(witness) {
             use_until_now(state, block, user);
@@ -61,47 +66,131 @@ pub(crate) fn note_undeclared_use(state: &mut State, block: BlockId, witness: &S
         // Its handle may be gone by the time of the owner's next fence.
         use_until_now(state, block, user);
     } else {
-        let owner = state.space.born(block).expect("the block is live").stream;
         state.streams.add_witness(owner, witness, state.space.timeline());
     }
 }
 
+/// Whether a stream has been made to wait for the work that must come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Order {
+    Arranged,
+    /// That work is on a stream that may be gone, and the driver has no event for the whole device. The caller must wait
+    /// for the device itself. The block is pinned meanwhile, so no move can come after that wait.
+    HostMustWait,
+}
+
+impl Order {
+    /// Does what is left, without the lock.
+    pub(crate) fn complete(self, engine: &Engine) -> crate::Result<()> {
+        if self == Self::HostMustWait { engine.wait_once(|_| Wait::Device) } else { Ok(()) }
+    }
+}
+
+/// Whether only a fence on the whole device can follow the stream's work once the present call has returned.
+fn is_followed_by_device(state: &State, stream: &Stream) -> bool {
+    stream.is_transient() && state.streams.is_local(stream)
+}
+
+/// The clock for the work of a pin on `stream`.
+fn register_for_pin(state: &mut State, stream: &Stream) -> crate::Result<StreamId> {
+    state.register(stream, if is_followed_by_device(state, stream) { Role::Owner } else { Role::User })
+}
+
 /// Holds the block still for work on `stream`, which is ordered after the block's own. Returns its address.
-pub(crate) fn pin(state: &mut State, block: BlockId, stream: &Stream) -> Attempt<Address> {
+pub(crate) fn pin(state: &mut State, block: BlockId, stream: &Stream) -> Attempt<(Address, Order)> {
     state.pools.ensure_usable(block.arena.pool(), &state.space)?;
-    let user = state.register(stream, Role::User)?;
-    order_after_owner(state, block, user)?;
+    let user = register_for_pin(state, stream)?;
+    let order = order_after_owner(state, block, user)?;
     state.space.set_pinned(block, true);
     graphs::note_pin(state, stream, block);
     state.report_block(|block| EventKind::Pin { block }, block, user);
-    Ok(state.address_of(block))
+    Ok((state.address_of(block), order))
+}
+
+/// Makes `consumer` wait for the work so far on `pinned_on`. Returns the stream that stands for every other, for
+/// [`end_shared_use`].
+pub(crate) fn share_pin(
+    state: &mut State,
+    pinned_on: &Stream,
+    consumer: Option<&Stream>,
+) -> Attempt<(Stream, Order)> {
+    let whole_device = state.streams.whole_device()?;
+    let Some(consumer) = consumer.filter(|&consumer| consumer != pinned_on) else {
+        return Ok((whole_device, Order::Arranged));
+    };
+    if !state.streams.is_local(consumer) {
+        return Err(Error::ForeignStream.into());
+    }
+    let order = if is_followed_by_device(state, pinned_on) {
+        follow_whole_device(state, consumer)?
+    } else {
+        consumer.follow(pinned_on)?;
+        state.journal.count_events_recorded(1);
+        Order::Arranged
+    };
+    state.journal.count_cost(Cost { stream_waits: (order == Order::Arranged).into(), ..Cost::default() });
+    Ok((whole_device, order))
+}
+
+fn follow_whole_device(state: &mut State, waiter: &Stream) -> crate::Result<Order> {
+    let is_arranged = state.streams.follow_whole_device(waiter, &mut state.journal)?;
+    Ok(if is_arranged { Order::Arranged } else { Order::HostMustWait })
+}
+
+/// The work queued so far on any stream uses the block, which is still pinned.
+pub(crate) fn end_shared_use(state: &mut State, block: BlockId, whole_device: &Stream) -> crate::Result<()> {
+    let everyone = register_for_pin(state, whole_device)?;
+    graphs::note_pin(state, whole_device, block);
+    use_until_device_fence(state, block, everyone);
+    Ok(())
+}
+
+/// [`use_until_now`] with a late fence, since one on the whole device is a risk to captures that nobody announced.
+fn use_until_device_fence(state: &mut State, block: BlockId, user: StreamId) {
+    if !is_own(state, block, state.streams.get(user)) {
+        state.space.use_until_now(block, user);
+        state.note_stamp(user);
+    }
 }
 
 /// The block may have been freed since the pin.
 pub(crate) fn unpin(state: &mut State, block: BlockId, stream: &Stream) -> crate::Result<()> {
-    let user = state.register(stream, Role::User)?;
+    let user = register_for_pin(state, stream)?;
     // The stream may have joined a capture since the pin.
     graphs::note_pin(state, stream, block);
     state.report_block(|block| EventKind::Unpin { block }, block, user);
-    use_until_now(state, block, user);
+    if is_followed_by_device(state, stream) {
+        use_until_device_fence(state, block, user);
+    } else {
+        use_until_now(state, block, user);
+    }
     state.space.set_pinned(block, false);
     Ok(())
 }
 
 /// Makes `user` wait, once, for the work that came before the block was at its address.
-fn order_after_owner(state: &mut State, block: BlockId, user: StreamId) -> Attempt<()> {
+fn order_after_owner(state: &mut State, block: BlockId, user: StreamId) -> Attempt<Order> {
     let born = state.space.born(block).expect("the block is live");
     let (stream, owner) = (state.streams.get(user), state.streams.get(born.stream));
     let name = stream.id();
     let is_ordered =
         state.space.refs(block).is_some_and(|refs| refs.uses.iter().any(|it| it.ordered_as == Some(name)));
     if stream == owner || is_ordered {
-        return Ok(());
+        return Ok(Order::Arranged);
     }
-    let capture_of =
-        |stream| state.captures.capture_of(stream).map(|found| found.map(|capture| capture.graph()));
-    let (user_capture, owner_capture) = (capture_of(stream)?, capture_of(owner)?);
-    if user_capture == owner_capture {
+    let user_capture = state.captures.capture_of(stream)?.map(|capture| capture.graph());
+    let owner_capture = match owner.is_transient() {
+        true => state.captures.known_capture_of(owner),
+        false => state.captures.capture_of(owner)?,
+    };
+    let owner_capture = owner_capture.map(|capture| capture.graph());
+    let owner_may_be_gone = owner.is_transient() && owner_capture.is_none();
+    if owner_may_be_gone && !state.is_capturing() {
+        if follow_whole_device(state, &stream.clone())? == Order::HostMustWait {
+            return Ok(Order::HostMustWait);
+        }
+    } else if user_capture == owner_capture && !owner_may_be_gone {
         stream.follow(owner)?;
         state.journal.count_events_recorded(1);
     } else if let Some(fenced) = state.streams.last_fence(born.stream).filter(|it| it.epoch >= born.epoch) {
@@ -115,8 +204,9 @@ fn order_after_owner(state: &mut State, block: BlockId, user: StreamId) -> Attem
     }
     state.journal.count_cost(Cost { stream_waits: 1, ..Cost::default() });
     // An order within a graph, or after an old fence, does nothing for the pins after the capture.
-    if user_capture.is_none() && owner_capture.is_none() {
+    let followed_old_fence = owner_may_be_gone && state.is_capturing();
+    if user_capture.is_none() && owner_capture.is_none() && !followed_old_fence {
         state.space.set_ordered(block, user, name);
     }
-    Ok(())
+    Ok(Order::Arranged)
 }

@@ -68,6 +68,12 @@ pub(super) fn learn_capture(state: &mut State, stream: &Stream) -> Result<Option
     Ok(Some((graph, pool)))
 }
 
+/// Whether `stream` is in a capture that has been announced.
+#[cfg(feature = "cuda")]
+pub(crate) fn is_announced(state: &State, stream: &Stream) -> Result<bool> {
+    Ok(state.captures.capture_of(stream)?.is_some())
+}
+
 pub(crate) fn end_capture(engine: &Engine, graph: GraphId) {
     let _ = engine.conclude(|state| {
         let pool = state.captures.end(graph);
@@ -108,13 +114,16 @@ fn keeps_blocks_unasked(state: &State) -> bool {
 }
 
 /// Has the graph that `stream` is captured into keep the block, unless `is_safe` says that it need not. If the driver
-/// cannot say which graph that is, they all keep it.
+/// cannot say which graph that is, or may not be asked because the stream's handle may be gone, they all keep it.
 fn keep_unless(state: &mut State, stream: &Stream, block: BlockId, is_safe: impl Fn(&Capture) -> bool) {
     if !keeps_blocks_unasked(state) {
         return;
     }
-    let found = learn_capture(state, stream);
-    let found = state.tolerate(found);
+    let mut found = None;
+    if !stream.is_transient() {
+        let learnt = learn_capture(state, stream);
+        found = state.tolerate(learnt);
+    }
     let mut keepers: SmallVec<[GraphId; 2]> = SmallVec::new();
     for capture in state.captures.open() {
         let may_use_block = match found {

@@ -155,7 +155,7 @@ pub(super) struct Placer {
     pub(super) pool: PoolId,
     pub(super) stream: StreamId,
     pub(super) flags: BlockFlags,
-    /// The stream will last, so blocks can be moved on it and then belong to it.
+    /// Blocks can be moved on the stream and then belong to it: its handle will last, or their fences will not need it.
     can_own_moved_blocks: bool,
     budget: Budget,
     urgency: Urgency,
@@ -194,7 +194,7 @@ impl Placer {
     pub(super) fn admit(&mut self, state: &mut State, requester: Requester) -> Result<()> {
         (self.pool, self.stream) = state.admit(requester)?;
         self.flags = requester.flags;
-        self.can_own_moved_blocks = !requester.stream.may_vanish();
+        self.can_own_moved_blocks = !requester.stream.may_vanish() || requester.stream.is_transient();
         Ok(())
     }
 

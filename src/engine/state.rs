@@ -423,7 +423,8 @@ impl State {
         }
         let capture = graphs::learn_capture(self, requester.stream)?;
         // A fence on the whole device would invalidate a capture that another library has begun.
-        if self.config.pytorch_semantics && !self.is_capturing() && requester.stream.capture_id()?.is_some() {
+        let fences_cover_device = self.config.pytorch_semantics || requester.stream.is_transient();
+        if fences_cover_device && !self.is_capturing() && requester.stream.capture_id()?.is_some() {
             self.requester_is_captured = true;
             self.refresh();
         }

@@ -22,6 +22,9 @@
 //! allocating streams cover the whole device. A stream then has a second clock for the uses that were declared on it.
 //! That clock's fences cover the stream alone, so a block goes back to its owner as early as it does in PyTorch.
 //!
+//! On any heap, the clock under which a transient stream allocates covers the whole device too. That stream's handle may
+//! be gone before its blocks are, and such a fence needs none.
+//!
 //! # What must stay true
 //!
 //! - An epoch is finished only when the host has seen a fence after it complete, or the whole device idle.
@@ -155,6 +158,8 @@ pub(super) struct Streams {
     entries: Vec<Entry>,
     ids: HashMap<(u64, Scope), StreamId>,
     owner_scope: Scope,
+    /// See [`whole_device`](Self::whole_device).
+    whole_device: Option<Stream>,
     default_is_witness: bool,
     /// The stream that allocated last: its [`Stream::id`] and its clock.
     current: Option<(u64, StreamId)>,
@@ -178,6 +183,7 @@ impl Streams {
             entries: Vec::new(),
             ids: HashMap::default(),
             owner_scope: if config.pytorch_semantics { Scope::Device } else { Scope::Stream },
+            whole_device: None,
             default_is_witness: config.undeclared_uses && !config.pytorch_semantics,
             current: None,
             fenced_switches_left: 0,
@@ -189,7 +195,7 @@ impl Streams {
             recycling_cursor: 0,
             recyclable: BTreeSet::new(),
         };
-        streams.insert(space.add_stream(), default, streams.owner_scope, true);
+        streams.insert(space.add_stream(), default, streams.scope_as_owner(default), true);
         streams
     }
 
@@ -202,6 +208,19 @@ impl Streams {
         stream.ordinal() == self.get(DEFAULT_STREAM).ordinal()
     }
 
+    /// The stream under whose name a block is used on streams that nobody names. It is made when first needed.
+    pub(super) fn whole_device(&mut self) -> Result<Stream> {
+        match &self.whole_device {
+            Some(stream) => Ok(stream.clone()),
+            None => Ok(self.whole_device.insert(Stream::for_whole_device(&*self.driver)?).clone()),
+        }
+    }
+
+    #[inline]
+    fn scope_as_owner(&self, stream: &Stream) -> Scope {
+        if stream.is_transient() { Scope::Device } else { self.owner_scope }
+    }
+
     /// The stream that allocated last.
     pub(super) fn current(&self) -> Option<StreamId> {
         self.current.map(|(_, id)| id)
@@ -212,7 +231,7 @@ impl Streams {
     pub(super) fn find_owner(&self, stream: &Stream) -> Option<StreamId> {
         match self.current {
             Some((current, id)) if current == stream.id() => Some(id),
-            _ => self.ids.get(&(stream.id(), self.owner_scope)).copied(),
+            _ => self.ids.get(&(stream.id(), self.scope_as_owner(stream))).copied(),
         }
     }
 
@@ -228,7 +247,7 @@ impl Streams {
         space: &mut Space,
         journal: &mut Journal,
     ) -> Result<StreamId> {
-        let scope = if role == Role::Owner { self.owner_scope } else { Scope::Stream };
+        let scope = if role == Role::Owner { self.scope_as_owner(stream) } else { Scope::Stream };
         if let Some(&known) = self.ids.get(&(stream.id(), scope)) {
             return Ok(known);
         }
@@ -662,6 +681,23 @@ impl Streams {
         }
         let fence = self.ensure_fence(mark, space, journal)?;
         self.get(waiter).while_alive(|queue| fence.events.iter().try_for_each(|event| queue.wait(event)))
+    }
+
+    /// Makes later work on `waiter` wait, on the device, for the work of every stream. Returns false if the driver
+    /// cannot do that, so that the host must wait for the device instead.
+    pub(super) fn follow_whole_device(&self, waiter: &Stream, journal: &mut Journal) -> Result<bool> {
+        if self.fences_are_paused || waiter.capture_id()?.is_some() {
+            return Err(Error::CaptureOpen("wait for a stream that may have been destroyed"));
+        }
+        let event = match self.record_on_device() {
+            Ok(event) => event,
+            Err(error) if self.driver.can_record_all() || error.is_due_to_capture() => {
+                return Err(error.into());
+            }
+            Err(_) => return Ok(false),
+        };
+        journal.count_events_recorded(1);
+        waiter.while_alive(|queue| queue.wait(&event)).map(|()| true)
     }
 
     /// The incomplete fences after `marks`. `None` if the host must wait for the whole device instead.

@@ -2,12 +2,16 @@
 //!
 //! The copy runs without the lock, on the block's own stream. Meanwhile the block is pinned, so that it neither moves
 //! nor goes to sleep, and captures are held off, since a stream that is being captured cannot be waited for.
+//! If the block's stream is transient, its handle may be gone. The host then waits for the whole device, and the copy runs
+//! on the heap's default stream.
 
 use vmheap_planner::BlockId;
 
 use super::Engine;
+use super::wait::Wait;
 use crate::driver::{Address, Queue};
 use crate::error::{Error, Result};
+use crate::stream::Stream;
 
 /// Copies bytes from `offset` in a live block to the host.
 pub(crate) fn read(engine: &Engine, block: BlockId, offset: u64, into: &mut [u8]) -> Result<()> {
@@ -52,11 +56,21 @@ fn transfer(
             )
             .into());
         }
+        if stream.is_transient() && state.is_capturing() {
+            return Err(
+                Error::CaptureOpen("copy to or from a block whose stream may have been destroyed").into()
+            );
+        }
         state.space.set_pinned(block, true);
         state.captures.hold_off();
         Ok((state.address_of(block) + offset, stream))
     })?;
-    let copied = stream.while_alive(|queue| copy(address, queue));
+    let copy_on = |stream: &Stream| stream.while_alive(|queue| copy(address, queue));
+    let copied = if stream.is_transient() {
+        engine.wait_once(|_| Wait::Device).and_then(|()| copy_on(&engine.default_stream))
+    } else {
+        copy_on(&stream)
+    };
     engine.conclude(|state| {
         state.captures.stop_holding_off();
         state.space.set_pinned(block, false);

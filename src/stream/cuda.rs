@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::Stream;
+use super::{Lifetime, Stream};
 use crate::driver::{Queue, cuda};
 use crate::error::Result;
 
@@ -12,17 +12,17 @@ use crate::error::Result;
 impl Stream {
     /// Creates a non-blocking stream on GPU number `device`.
     pub fn cuda(device: u32) -> Result<Self> {
-        Ok(Self::from_cuda(cuda::Queue::create(device)?, false))
+        Ok(Self::from_cuda(cuda::Queue::create(device)?, Lifetime::Lasting))
     }
 
     /// The legacy default stream of a GPU.
     pub fn cuda_legacy(device: u32) -> Result<Self> {
-        Ok(Self::from_cuda(cuda::Queue::legacy(device)?, false))
+        Ok(Self::from_cuda(cuda::Queue::legacy(device)?, Lifetime::Lasting))
     }
 
     /// The calling thread's default stream. It goes with its thread, so each free records an event.
     pub fn cuda_per_thread(device: u32) -> Result<Self> {
-        Ok(Self::from_cuda(cuda::Queue::per_thread(device)?, true))
+        Ok(Self::from_cuda(cuda::Queue::per_thread(device)?, Lifetime::Eager))
     }
 
     /// Adopts a `CUstream` or `cudaStream_t`.
@@ -33,7 +33,7 @@ impl Stream {
     /// has seen it are gone.
     pub unsafe fn from_raw(device: u32, handle: *mut c_void) -> Result<Self> {
         // SAFETY: the caller keeps the handle valid for as long as it is used.
-        Ok(Self::from_cuda(unsafe { cuda::Queue::adopt(device, handle.cast(), None) }?, false))
+        Ok(Self::from_cuda(unsafe { cuda::Queue::adopt(device, handle.cast(), None) }?, Lifetime::Lasting))
     }
 
     /// Adopts a stream that may be destroyed without notice. Each free then records an event, and
@@ -46,7 +46,16 @@ impl Stream {
     /// is a heap's default stream.
     pub unsafe fn from_raw_eager(device: u32, handle: *mut c_void) -> Result<Self> {
         // SAFETY: an eager stream's handle is used only at the times that the caller vouches for.
-        Ok(Self::from_cuda(unsafe { cuda::Queue::adopt(device, handle.cast(), None) }?, true))
+        Ok(Self::from_cuda(unsafe { cuda::Queue::adopt(device, handle.cast(), None) }?, Lifetime::Eager))
+    }
+
+    /// Adopts a stream for [`RawStream::transient`](crate::RawStream::transient).
+    ///
+    /// # Safety
+    /// As for that function.
+    pub(crate) unsafe fn from_raw_transient(device: u32, handle: *mut c_void) -> Result<Self> {
+        // SAFETY: a transient stream's handle is used only at the times that the caller vouches for.
+        Ok(Self::from_cuda(unsafe { cuda::Queue::adopt(device, handle.cast(), None) }?, Lifetime::Transient))
     }
 
     /// Its `CUstream`, or `None` for a modelled stream.
@@ -65,8 +74,9 @@ impl Stream {
         }
     }
 
-    pub(crate) fn from_cuda(queue: cuda::Queue, eager: bool) -> Self {
-        let eager = eager || queue.is_per_thread();
-        Self::new(Queue::Cuda(queue), eager)
+    pub(crate) fn from_cuda(queue: cuda::Queue, lifetime: Lifetime) -> Self {
+        // Once a per-thread stream's thread has ended, the legacy stream stands in for it.
+        let lifetime = if queue.is_per_thread() { Lifetime::Eager } else { lifetime };
+        Self::new(Queue::Cuda(queue), lifetime)
     }
 }

@@ -22,3 +22,4 @@ mod sleep;
 mod soak;
 mod stream_kinds;
 mod streams;
+mod transient;

@@ -1,0 +1,171 @@
+//! Blocks and pins that outlive a stream which is destroyed without notice, and pins that are shared with streams
+//! that the heap never hears of. The driver fails a test on any use of a dead handle, and on any race.
+
+use strict_gpu::{CaptureMode, Gpu};
+use vmheap::{AdoptedStreams, Error, Heap, RawStream, Stream};
+
+use crate::rig::*;
+use crate::scene::{Scene, Strategy};
+
+/// A new device with and without events for the whole context, for a heap with and without PyTorch's rules.
+fn each_kind_of_heap(chunks: u64, test: impl Fn(&Gpu, &Heap)) {
+    for (driver_version, pytorch_semantics) in [(12080, false), (12080, true), (12040, false), (12040, true)]
+    {
+        let gpu = Gpu::new();
+        gpu.set("driver_version", driver_version);
+        let mut config = config(chunks);
+        config.pytorch_semantics = pytorch_semantics;
+        let heap = heap_with(config);
+        test(&gpu, &heap);
+        assert_empty(&gpu, &heap);
+    }
+}
+
+/// Runs `body` on a new transient stream, and destroys the stream with its work unfinished.
+fn on_short_lived<T>(gpu: &Gpu, heap: &Heap, body: impl FnOnce(&Stream) -> T) -> T {
+    let handle = gpu.stream();
+    // SAFETY: the handle is valid during `body`, and no test records a block on it.
+    let stream = AdoptedStreams::new(heap)
+        .get(unsafe { RawStream::transient(0, handle.as_ptr()) })
+        .unwrap()
+        .into_owned();
+    let result = body(&stream);
+    gpu.destroy_stream(handle);
+    result
+}
+
+#[test]
+fn a_block_outlives_the_stream_that_allocated_it() {
+    each_kind_of_heap(1, |gpu, heap| {
+        let (reader, taker) = (heap.new_stream().unwrap(), heap.new_stream().unwrap());
+        let block = on_short_lived(gpu, heap, |stream| gpu.stamped(heap.on(stream), CHUNK, 1));
+        gpu.verify(&reader, &block.pin(&reader).unwrap(), 1);
+        drop(block);
+
+        let block = on_short_lived(gpu, heap, |stream| gpu.stamped(heap.on(stream), CHUNK, 2));
+        let mut bytes = [0; 8];
+        block.read(0, &mut bytes).unwrap();
+        assert_eq!(bytes[..], gpu.peek(block.address(), 8));
+        drop(block);
+
+        drop(on_short_lived(gpu, heap, |stream| gpu.stamped(heap.on(stream), CHUNK, 3)));
+        drop(gpu.stamped(heap.on(&taker), CHUNK, 4));
+    });
+}
+
+#[test]
+fn a_pin_outlives_its_stream_and_its_block() {
+    each_kind_of_heap(1, |gpu, heap| {
+        let on = heap.on(heap.default_stream());
+        let block = gpu.stamped_movable(on, CHUNK, 1);
+        let pinned = on_short_lived(gpu, heap, |stream| {
+            let pinned = block.pin(stream).unwrap();
+            gpu.stamp(stream, &pinned, 2);
+            pinned
+        });
+        drop(block);
+        assert_out_of_memory(on.alloc(CHUNK));
+
+        // A consumer is ordered after the pin's stream even now.
+        let consumer = heap.new_stream().unwrap();
+        pinned.share(Some(&consumer)).unwrap();
+        gpu.verify(&consumer, &pinned, 2);
+        let calls = gpu.calls("cu*");
+        drop(pinned);
+        assert_eq!(gpu.calls("cu*"), calls);
+        drop(gpu.stamped(on, CHUNK, 3));
+    });
+}
+
+#[test]
+fn the_work_of_a_pin_on_a_dead_stream_comes_before_reuse() {
+    each_kind_of_heap(1, |gpu, heap| {
+        let on = heap.on(heap.default_stream());
+        let address = on.alloc_raw(CHUNK).unwrap();
+        let pinned = on_short_lived(gpu, heap, |stream| {
+            let pinned = heap.raw(address).pin(stream).unwrap();
+            gpu.stamp(stream, &pinned, 1);
+            pinned
+        });
+        assert_eq!(pinned.range(), (address, CHUNK));
+        drop(pinned);
+        heap.raw(address).free().unwrap();
+        drop(gpu.stamped(on, CHUNK, 2));
+    });
+}
+
+#[test]
+fn a_shared_pin_covers_streams_that_nobody_named() {
+    each_kind_of_heap(1, |gpu, heap| {
+        let (on, consumer, unnamed) =
+            (heap.on(heap.default_stream()), heap.new_stream().unwrap(), gpu.stream());
+        let block = on.alloc_movable(CHUNK).unwrap();
+        let pinned = block.pin(on.stream()).unwrap();
+        gpu.stamp(on.stream(), &pinned, 1);
+        pinned.share(Some(&consumer)).unwrap();
+        gpu.order(raw(&consumer), unnamed);
+        gpu.check(unnamed, pinned.address(), CHUNK, 1);
+        drop((pinned, block));
+        drop(gpu.stamped(on, CHUNK, 2));
+    });
+}
+
+#[test]
+fn a_transient_stream_moves_blocks_and_may_then_die() {
+    for (strategy, driver_version) in Strategy::ALL.into_iter().flat_map(|it| [(it, 12080), (it, 12040)]) {
+        let gpu = Gpu::new();
+        gpu.set("driver_version", driver_version);
+        let scene = Scene::new(&gpu, strategy, true);
+        // A move must also wait for the streams that a shared pin never named.
+        for (block, seed) in &scene.movable {
+            let (pinned, unnamed) = (block.pin(&scene.reader).unwrap(), gpu.stream());
+            pinned.share(None).unwrap();
+            gpu.order(raw(&scene.reader), unnamed);
+            gpu.check(unnamed, pinned.address(), pinned.size(), *seed);
+        }
+        let heap = &scene.heap;
+        drop(on_short_lived(&gpu, heap, |stream| gpu.stamped(heap.on(stream), scene.request, 99)));
+        assert_eq!(heap.work().copied_bytes > 0, strategy != Strategy::Remap);
+        scene.verify_on(&gpu, &heap.new_stream().unwrap());
+        assert_empty(&gpu, &scene.into_heap());
+    }
+}
+
+#[test]
+fn a_graph_can_use_a_block_of_a_dead_stream() {
+    each_kind_of_heap(2, |gpu, heap| {
+        let (pool, origin) = (heap.new_pool().unwrap(), heap.new_stream().unwrap());
+        let block = on_short_lived(gpu, heap, |stream| gpu.stamped(heap.on(stream), CHUNK, 1));
+        let other = on_short_lived(gpu, heap, |stream| heap.on(stream).alloc(CHUNK).unwrap());
+        gpu.synchronize_device(0);
+        let (captured, ()) = gpu.capture(&pool, &origin, || {
+            match block.pin(&origin) {
+                Ok(pinned) => gpu.verify(&origin, &pinned, 1),
+                // With no event for the whole device, the heap has not seen the dead stream finish.
+                Err(error) => {
+                    assert!(matches!(error, Error::CaptureOpen(_)) && gpu.calls("cuEventQuery") == 0)
+                }
+            }
+            drop(other);
+        });
+        replay_after(gpu, &captured, &origin);
+    });
+}
+
+#[test]
+fn an_unannounced_capture_is_recognised_and_left_valid() {
+    each_kind_of_heap(4, |gpu, heap| {
+        // This leaves work that the next miss would like to fence.
+        drop(on_short_lived(gpu, heap, |stream| gpu.stamped(heap.on(stream), CHUNK, 1)));
+        on_short_lived(gpu, heap, |stream| {
+            assert!(!heap.is_in_unannounced_capture(stream).unwrap());
+            gpu.begin_capture(raw(stream), CaptureMode::Global);
+            assert!(heap.is_in_unannounced_capture(stream).unwrap());
+            let block = heap.on(stream).alloc(2 * CHUNK).unwrap();
+            gpu.end_capture(raw(stream)).expect("the capture is still valid");
+            drop(block);
+        });
+        let (pool, origin) = (heap.new_pool().unwrap(), heap.new_stream().unwrap());
+        gpu.capture(&pool, &origin, || assert!(!heap.is_in_unannounced_capture(&origin).unwrap()));
+    });
+}
