@@ -27,11 +27,11 @@ mod free;
 mod refs;
 mod span;
 mod totals;
+mod tree;
 mod validate;
 
 use slab::Slab;
 
-pub(crate) use self::bins::{Key, Tree, key_of};
 pub use self::chunks::Backing;
 pub(crate) use self::chunks::{Chunks, Location, Presence};
 pub(crate) use self::free::{FreeSpans, Kind};
@@ -39,8 +39,9 @@ use self::refs::RefsId;
 pub use self::refs::{BlockRefs, Use};
 pub(crate) use self::span::Spans;
 pub use self::span::{BlockFlags, Span, State};
-use self::totals::FreeCount;
 pub use self::totals::Totals;
+use self::totals::{FreeCount, LiveCount, whole_chunks_touched};
+pub(crate) use self::tree::{Key, Tree, key_of};
 pub use self::validate::BrokenInvariant;
 use crate::timeline::{Mark, StreamId};
 use crate::units::{Bytes, ChunkId, Extent, Slot, Slots, SpanId, round_size};
@@ -71,10 +72,9 @@ pub struct Arena {
     /// For each slot, a span that overlapped it when it was last looked up. The hot path leaves
     /// these alone, so each is checked before use.
     hints: Vec<SpanId>,
-    live: Bytes,
+    live: LiveCount,
     awaiting: Bytes,
     awaiting_blocks: u64,
-    movable_blocks: u64,
     /// A free does not merge with a neighbour of another epoch if the older of the two is this large.
     /// Merging would give both the later epoch, and so keep the older from other streams.
     keep_apart_from: Bytes,
@@ -100,10 +100,9 @@ impl Arena {
             chunks: Chunks::default(),
             refs: Slab::new(),
             hints: Vec::new(),
-            live: 0,
+            live: LiveCount::default(),
             awaiting: 0,
             awaiting_blocks: 0,
-            movable_blocks: 0,
             keep_apart_from: Bytes::MAX,
             growing_from: Bytes::MAX,
             frozen: false,
@@ -131,9 +130,8 @@ impl Arena {
 
     /// Whether a block of `size` bytes takes the high end of an extendable span of `span_size`: a growing buffer
     /// that leaves next to nothing of it.
-    #[inline]
     pub(crate) fn takes_high_end(&self, size: Bytes, span_size: Bytes) -> bool {
-        size >= self.growing_from && (1..size / HUGE_CHUNKS).contains(&(span_size - size))
+        takes_high_end(self.growing_from, size, span_size)
     }
 
     /// The size of its chunks.
@@ -176,12 +174,12 @@ impl Arena {
 
     /// Bytes in blocks.
     pub fn live_bytes(&self) -> Bytes {
-        self.live
+        self.live.bytes
     }
 
     /// Bytes in free spans.
     pub fn free_bytes(&self) -> Bytes {
-        u64::from(self.chunks.home_count()) * self.chunk - self.live - self.awaiting
+        u64::from(self.chunks.home_count()) * self.chunk - self.live.bytes - self.awaiting
     }
 
     /// Bytes in freed blocks that are not yet reusable.
@@ -234,7 +232,7 @@ impl Arena {
         match (self.asleep, self.frozen) {
             (true, _) => 0,
             (false, true) => self.bytes_without_home(),
-            (false, false) => self.held_bytes() - self.live,
+            (false, false) => self.held_bytes() - self.live.bytes,
         }
     }
 
@@ -264,7 +262,7 @@ impl Arena {
     }
 
     pub(crate) fn has_movable_blocks(&self) -> bool {
-        self.movable_blocks > 0
+        self.live.movable_blocks > 0
     }
 
     /// One span.
@@ -352,50 +350,53 @@ impl Arena {
 
     /// Carves a block from the best fit among the spans of `born.stream`: from its low end, unless the block is a
     /// growing buffer.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn take(&mut self, requested: Bytes, born: Mark, flags: BlockFlags) -> Option<SpanId> {
         let size = round_size(requested);
-        let id = self.free_spans(born.stream)?.best_fit(&self.spans, size, self.prefers_enclosed(size))?;
-        let span = &self.spans[id];
-        if self.takes_high_end(size, span.size) && span.filed_as == Kind::Extendable {
-            let extent = Extent::at(span.offset + (span.size - size), size);
-            return Some(self.take_at(extent, requested, born, flags));
+        let prefers_enclosed = self.prefers_enclosed(size);
+        let free = self.free.get_mut(born.stream.index())?.as_deref_mut()?;
+        let id = free.best_fit(&self.spans, size, prefers_enclosed)?;
+        let found = self.spans[id].extent();
+        if takes_high_end(self.growing_from, size, found.size()) && self.spans[id].kind == Kind::Extendable {
+            let high_end = Extent::at(found.start + (found.size() - size), size);
+            return Some(self.take_at(high_end, requested, born, flags));
         }
-        let bins = self.free.get_mut(born.stream.index())?.as_deref_mut()?;
-        bins.remove(&mut self.spans, id);
-        self.free_count.remove(self.spans[id].extent(), self.chunk);
-        if self.spans[id].size > size {
-            let rest = self.spans.split(id, size);
-            bins.insert(&mut self.spans, rest);
-            self.free_count.add(self.spans[rest].extent(), self.chunk);
+        let state = State::live(requested, born, flags);
+        self.free_count.whole_chunk_bytes -=
+            whole_chunks_touched(found, Extent::at(found.start, size), self.chunk);
+        self.live.add(size, flags);
+        if found.size() == size {
+            self.free_count.spans -= 1;
+            self.spans[id].state = state;
+            free.remove(&mut self.spans, id);
+            return Some(id);
         }
-        self.occupy(id, requested, born, flags);
-        Some(id)
+        let block = self.spans.split_off_low_end(id, size, state);
+        free.note_resized(&mut self.spans, id);
+        Some(block)
     }
 
-    #[inline]
-    fn occupy(&mut self, id: SpanId, requested: Bytes, born: Mark, flags: BlockFlags) {
-        let span = &mut self.spans[id];
-        span.state = State::Live { born, flags, padding: (span.size - requested) as u16, refs: None };
-        self.live += span.size;
-        self.movable_blocks += u64::from(flags.contains(BlockFlags::MOVABLE));
-    }
-
-    /// Frees a live block. It is reusable at once, unless it `must_wait` for what refers to it.
-    #[inline]
-    pub(crate) fn give_back(&mut self, id: SpanId, freed: Mark, must_wait: bool) {
-        let Span { size, state: State::Live { flags, padding, refs, .. }, .. } = self.spans[id] else {
-            unreachable!("only a live block is freed")
-        };
-        self.live -= size;
-        self.movable_blocks -= u64::from(flags.contains(BlockFlags::MOVABLE));
-        if let Some(refs) = refs {
-            if must_wait {
-                return self.start_awaiting(id, State::Awaiting { freed, flags, padding, refs });
-            }
-            self.drop_refs(refs);
-        }
+    /// Frees a live block, of this size and these flags, that nothing refers to. It is reusable at once.
+    #[inline(always)]
+    pub(crate) fn give_back(&mut self, id: SpanId, size: Bytes, flags: BlockFlags, freed: Mark) {
+        self.live.remove(size, flags);
         self.put_free(id, freed);
+    }
+
+    /// Frees a live block that has references. It is reusable at once, unless it `must_wait` for them.
+    #[cold]
+    pub(crate) fn give_back_referenced(&mut self, id: SpanId, freed: Mark, must_wait: bool) {
+        let Span { size, state: State::Live { flags, padding, refs: Some(refs), .. }, .. } = self.spans[id]
+        else {
+            unreachable!("the block is live, and has references")
+        };
+        self.live.remove(size, flags);
+        if must_wait {
+            self.start_awaiting(id, State::Awaiting { freed, flags, padding, refs });
+        } else {
+            self.drop_refs(refs);
+            self.put_free(id, freed);
+        }
     }
 
     #[cold]
@@ -416,41 +417,43 @@ impl Arena {
     }
 
     /// Makes a span that is in no bins free, and merges it with its stream's neighbours.
-    #[inline]
-    fn put_free(&mut self, mut id: SpanId, freed: Mark) {
-        let bins = match self.free.get_mut(freed.stream.index()) {
-            Some(Some(bins)) => bins,
-            _ => add_bins(&mut self.free, freed.stream),
+    #[inline(never)]
+    fn put_free(&mut self, id: SpanId, freed: Mark) {
+        let free = match self.free.get_mut(freed.stream.index()) {
+            Some(Some(free)) => free,
+            _ => add_free_spans(&mut self.free, freed.stream),
         };
-        let Span { prev, next, size, .. } = self.spans[id];
+        let span = &self.spans[id];
+        let (own, prev, next) = (span.extent(), span.prev, span.next);
         let keep_from = self.keep_apart_from;
-        // The neighbour's epoch, if the two should merge.
+        // The neighbour's epoch and size, if the two should merge.
         let joins = |neighbour: Option<&Span>| match neighbour {
-            Some(&Span { state: State::Free(theirs), size: their_size, .. })
-                if theirs.stream == freed.stream =>
-            {
-                let older_size = if theirs.epoch < freed.epoch { their_size } else { size };
-                (older_size < keep_from || theirs.epoch == freed.epoch).then_some(theirs.epoch)
+            Some(&Span { state: State::Free(theirs), size, .. }) if theirs.stream == freed.stream => {
+                let older_size = if theirs.epoch < freed.epoch { size } else { own.size() };
+                (theirs.epoch == freed.epoch || older_size < keep_from).then_some((theirs.epoch, size))
             }
             _ => None,
         };
-        let mut mark = freed;
-        if let Some(epoch) = joins(self.spans.get(next)) {
+        let (mut merged, mut mark) = (own, freed);
+        if let Some((epoch, size)) = joins(self.spans.get(prev)) {
             mark.epoch = mark.epoch.max(epoch);
-            bins.remove(&mut self.spans, next);
-            self.free_count.remove(self.spans[next].extent(), self.chunk);
-            self.spans.absorb_next(id);
+            merged.start.0 -= size;
+            self.free_count.spans -= 1;
+            free.remove(&mut self.spans, prev);
+            self.spans.absorb_prev(id, prev);
         }
-        if let Some(epoch) = joins(self.spans.get(prev)) {
+        if let Some((epoch, size)) = joins(self.spans.get(next)) {
             mark.epoch = mark.epoch.max(epoch);
-            bins.remove(&mut self.spans, prev);
-            self.free_count.remove(self.spans[prev].extent(), self.chunk);
-            self.spans.absorb_next(prev);
-            id = prev;
+            merged.end += size;
+            self.spans[next].state = State::Free(mark);
+            self.spans.absorb_prev(next, id);
+            free.note_resized(&mut self.spans, next);
+        } else {
+            self.free_count.spans += 1;
+            self.spans[id].state = State::Free(mark);
+            free.insert(&mut self.spans, id);
         }
-        self.spans[id].state = State::Free(mark);
-        bins.insert(&mut self.spans, id);
-        self.free_count.add(self.spans[id].extent(), self.chunk);
+        self.free_count.whole_chunk_bytes += whole_chunks_touched(merged, own, self.chunk);
     }
 
     /// What refers to a block, freed or not. An empty entry is made if it has none.
@@ -471,13 +474,18 @@ impl Arena {
     }
 }
 
+#[inline(always)]
+fn takes_high_end(growing_from: Bytes, size: Bytes, span_size: Bytes) -> bool {
+    size >= growing_from && (1..size / HUGE_CHUNKS).contains(&(span_size - size))
+}
+
 /// One past an arena's last slot. Huge chunks get fewer slots, so that offsets cannot overflow.
 fn slot_limit(chunk: Bytes) -> Slot {
     Slot(MOST_SLOTS.min((1 << 62) / chunk) as u32)
 }
 
 #[cold]
-fn add_bins(free: &mut Vec<Option<Box<FreeSpans>>>, stream: StreamId) -> &mut Box<FreeSpans> {
+fn add_free_spans(free: &mut Vec<Option<Box<FreeSpans>>>, stream: StreamId) -> &mut Box<FreeSpans> {
     free.resize(free.len().max(stream.index() + 1), None);
     free[stream.index()].insert(Box::default())
 }

@@ -6,6 +6,22 @@ use crate::arena::{Arena, FreeSpans, Key, Kind, key_of};
 use crate::timeline::StreamId;
 use crate::units::{Bytes, Offset};
 
+/// Whether the hot path would serve requests of these rounded sizes, in order.
+#[inline]
+pub(crate) fn serves_all(
+    arena: &Arena,
+    stream: StreamId,
+    sizes: impl Iterator<Item = Bytes> + Clone,
+) -> bool {
+    // A span that could hold them all stays large enough for those that are left, wherever the others go.
+    let total = sizes.clone().fold(0, Bytes::saturating_add);
+    if total == 0 || arena.free_spans(stream).is_some_and(|free| free.can_serve(&arena.spans, total)) {
+        return true;
+    }
+    let mut simulation = Simulation::new(arena, stream);
+    sizes.into_iter().all(|size| simulation.take(size))
+}
+
 /// An imagined sequence of allocations by one stream in one arena.
 pub(crate) struct Simulation<'a> {
     arena: &'a Arena,

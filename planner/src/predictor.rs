@@ -1,6 +1,6 @@
 //! The predictor's rules that look at free spans. The gates before them need no books.
 
-use crate::fit::Simulation;
+use crate::fit;
 use crate::space::Space;
 use crate::timeline::StreamId;
 use crate::units::{ArenaId, Bytes, PoolId, round_size};
@@ -45,15 +45,14 @@ pub struct Evidence {
 }
 
 /// The rounded sizes that go to `arena`, in order.
-pub fn share_of(space: &Space, arena: ArenaId, sizes: &[Bytes]) -> impl Iterator<Item = Bytes> {
+pub fn share_of(space: &Space, arena: ArenaId, sizes: &[Bytes]) -> impl Iterator<Item = Bytes> + Clone {
     let belongs = move |&&size: &&Bytes| size > 0 && space.arena_for(arena.pool(), size) == arena;
     sizes.iter().filter(belongs).map(|&size| round_size(size))
 }
 
 /// Whether the hot path would serve all of those.
 pub fn fits_in(space: &Space, arena: ArenaId, stream: StreamId, sizes: &[Bytes]) -> bool {
-    let mut simulation = Simulation::new(space.arena(arena), stream);
-    share_of(space, arena, sizes).all(|size| simulation.take(size))
+    fit::serves_all(space.arena(arena), stream, share_of(space, arena, sizes))
 }
 
 /// Whether allocating `sizes` in order would take the hot path every time.

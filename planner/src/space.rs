@@ -292,7 +292,7 @@ impl Space {
     }
 
     /// The hot path: best fit among the free spans of `stream`, in an arena that is awake.
-    #[inline]
+    #[inline(always)]
     pub fn take(
         &mut self,
         arena: ArenaId,
@@ -324,39 +324,44 @@ impl Space {
     }
 
     /// Frees a live block. It is reusable at once unless another stream or a graph may still use it.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, block: BlockId) -> Freed {
-        let span = self.block(block);
+        let arena = &mut self.arenas[block.arena];
+        let span = arena.span(block.span);
         let extent = span.extent();
         let State::Live { born, flags, padding, refs } = span.state else {
             unreachable!("only a live block is freed")
         };
-        let freed = self.timeline.stamp(born.stream);
-        self.timeline.remove_user(born.stream);
-        let awaiting = refs.is_some() && self.close_uses(block);
-        let arena = &mut self.arenas[block.arena];
-        arena.give_back(block.span, freed, awaiting);
         if !arena.is_asleep() {
             self.resident -= extent.size();
         }
+        let freed = self.timeline.end_use(born.stream);
+        let awaiting = match refs {
+            None => {
+                arena.give_back(block.span, extent.size(), flags, freed);
+                false
+            }
+            Some(_) => self.free_referenced(block, freed),
+        };
         let requested = extent.size() - Bytes::from(padding);
         Freed { arena: block.arena, extent, requested, stream: born.stream, flags, awaiting }
     }
 
-    /// Ends the uses that last until the free, and says whether the block must await anything.
+    /// Ends the uses that last until the free, and frees the block. Returns whether it must await anything.
     #[cold]
-    fn close_uses(&mut self, block: BlockId) -> bool {
+    fn free_referenced(&mut self, block: BlockId, freed: Mark) -> bool {
         let refs = self.arenas[block.arena].refs_mut(block.span);
         for it in &mut refs.uses {
             if it.until_freed {
-                self.timeline.remove_user(it.stream);
-                it.last = self.timeline.stamp(it.stream).epoch;
+                it.last = self.timeline.end_use(it.stream).epoch;
             }
         }
         for mark in refs.marks().filter(|&mark| !self.timeline.is_finished(mark)) {
             self.waiters[mark.stream.index()].push(Reverse((mark.epoch, block)));
         }
-        refs.outlast_free(&self.timeline)
+        let must_wait = refs.outlast_free(&self.timeline);
+        self.arenas[block.arena].give_back_referenced(block.span, freed, must_wait);
+        must_wait
     }
 
     fn refs_mut(&mut self, block: BlockId) -> &mut BlockRefs {

@@ -171,7 +171,15 @@ impl Timeline {
         self.clocks[stream.index()].users += 1;
     }
 
+    /// A user of `stream` is freed: [`stamp`](Self::stamp) and [`remove_user`](Self::remove_user) in one.
     #[inline]
+    pub(crate) fn end_use(&mut self, stream: StreamId) -> Mark {
+        let clock = &mut self.clocks[stream.index()];
+        clock.users -= 1;
+        clock.stamped = clock.open;
+        Mark { stream, epoch: clock.open }
+    }
+
     pub(crate) fn remove_user(&mut self, stream: StreamId) {
         self.clocks[stream.index()].users -= 1;
     }

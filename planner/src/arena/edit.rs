@@ -230,7 +230,8 @@ impl Arena {
         flags: BlockFlags,
     ) -> SpanId {
         let id = self.cut(extent, |_| {});
-        self.occupy(id, requested, born, flags);
+        self.spans[id].state = State::live(requested, born, flags);
+        self.live.add(extent.size(), flags);
         id
     }
 }

@@ -5,8 +5,9 @@
 //! off all that is below from all that is mapped above later. PyTorch's expandable segments choose in the same
 //! way, so a heap that only grows has about their layout. `Arena::prefers_enclosed` has the exception.
 
-use super::bins::{Bins, Key, Tree, key_of};
+use super::bins::{Bin, Bins};
 use super::span::{Spans, State};
+use super::tree::{Key, Tree, key_of};
 use crate::units::{Bytes, Offset, SpanId};
 
 /// What lies just above a free span.
@@ -19,7 +20,7 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    #[inline]
+    #[inline(always)]
     pub(super) fn of(spans: &Spans, id: SpanId) -> Self {
         match spans.get(spans[id].next) {
             Some(above) if matches!(above.state, State::Gap) => Self::Extendable,
@@ -46,24 +47,66 @@ impl FreeSpans {
     #[inline(always)]
     pub(super) fn insert(&mut self, spans: &mut Spans, id: SpanId) {
         let kind = Kind::of(spans, id);
-        spans[id].filed_as = kind;
+        let span = &mut spans[id];
+        let bin = Bin::of(span.size);
+        (span.kind, span.bin) = (kind, bin);
         match kind {
-            Kind::Enclosed => self.enclosed.insert(spans, id),
+            Kind::Enclosed => self.enclosed.insert(spans, id, bin),
             Kind::Extendable => self.extendable.insert(spans, id),
         }
     }
 
-    /// The span's size and offset must be what they were when it was inserted.
     #[inline(always)]
     pub(super) fn remove(&mut self, spans: &mut Spans, id: SpanId) {
-        match spans[id].filed_as {
-            Kind::Enclosed => self.enclosed.remove(spans, id),
-            Kind::Extendable => self.extendable.remove(spans, id),
+        let span = &spans[id];
+        match (span.kind, span.bin) {
+            (Kind::Enclosed, bin) => self.enclosed.remove(spans, id, bin),
+            (Kind::Extendable, _) => self.extendable.remove(spans, id),
         }
     }
 
-    /// The span that a request of `size` bytes takes.
+    /// Follows a span whose low end has moved. Its kind is the same, and if it has its tree to itself and still belongs
+    /// there, nothing needs doing. That is the usual case for the large span that a burst of requests is carved from.
+    #[inline(always)]
+    pub(super) fn note_resized(&mut self, spans: &mut Spans, id: SpanId) {
+        let span = &mut spans[id];
+        let is_alone = span.links.is_alone();
+        match span.kind {
+            Kind::Extendable if is_alone => {}
+            Kind::Extendable => {
+                self.extendable.remove(spans, id);
+                self.extendable.insert(spans, id);
+            }
+            Kind::Enclosed => {
+                let bin = Bin::of(span.size);
+                let old_bin = std::mem::replace(&mut span.bin, bin);
+                if bin != old_bin || !is_alone {
+                    self.enclosed.remove(spans, id, old_bin);
+                    self.enclosed.insert(spans, id, bin);
+                }
+            }
+        }
+    }
+
+    /// Whether the span is where it should be.
+    pub(super) fn contains(&self, spans: &Spans, id: SpanId) -> bool {
+        let span = &spans[id];
+        let is_filed = match span.kind {
+            Kind::Enclosed => span.bin == Bin::of(span.size) && self.enclosed.contains(spans, id),
+            Kind::Extendable => self.extendable.contains(spans, id),
+        };
+        is_filed && span.kind == Kind::of(spans, id)
+    }
+
+    /// Whether any span has `size` bytes.
     #[inline]
+    pub(crate) fn can_serve(&self, spans: &Spans, size: Bytes) -> bool {
+        let key = (size, Offset::ZERO);
+        self.extendable.first_from(spans, key).is_some() || self.enclosed.first_from(spans, key).is_some()
+    }
+
+    /// The span that a request of `size` bytes takes.
+    #[inline(always)]
     pub(crate) fn best_fit(&self, spans: &Spans, size: Bytes, prefers_enclosed: bool) -> Option<SpanId> {
         let key = (size, Offset::ZERO);
         let enclosed = self.enclosed.first_from(spans, key);

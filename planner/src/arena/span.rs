@@ -1,14 +1,15 @@
-//! Spans tile an arena's addresses, as a doubly linked list in a slab.
+//! Spans tile an arena's addresses, as a doubly linked list in one table.
 
 use std::ops::{Index, IndexMut};
 
 use bitflags::bitflags;
-use slab::Slab;
 
+use super::bins::Bin;
 use super::free::Kind;
 use super::refs::RefsId;
+use super::tree::Links;
 use crate::timeline::Mark;
-use crate::units::{Bytes, Extent, Offset, SpanId};
+use crate::units::{Bytes, Extent, Offset, SpanId, round_size};
 
 bitflags! {
     /// What a block's owner said of it.
@@ -54,8 +55,17 @@ pub enum State {
     },
 }
 
+impl State {
+    /// A new block of `requested` bytes, before rounding.
+    #[inline(always)]
+    pub(super) fn live(requested: Bytes, born: Mark, flags: BlockFlags) -> Self {
+        Self::Live { born, flags, padding: (round_size(requested) - requested) as u16, refs: None }
+    }
+}
+
 /// A run of bytes in one state.
 #[derive(Clone, Copy, Debug)]
+#[repr(align(64))]
 pub struct Span {
     /// Its first byte.
     pub offset: Offset,
@@ -65,13 +75,33 @@ pub struct Span {
     pub state: State,
     pub(crate) prev: SpanId,
     pub(crate) next: SpanId,
-    /// Children in a bin's tree, while it is free, awaiting or a gap.
-    pub(super) children: [SpanId; 2],
+    /// Its place in a tree, while it is free, awaiting or a gap.
+    pub(super) links: Links,
     /// Where its stream keeps it, while it is free.
-    pub(super) filed_as: Kind,
+    pub(super) kind: Kind,
+    /// Its bin, while it is free and enclosed.
+    pub(super) bin: Bin,
 }
 
+// The hot path touches a handful of spans, and each should cost one cache line and a shift to find.
+const _: () = assert!(size_of::<Span>() == 64);
+
 impl Span {
+    #[inline(always)]
+    fn new(extent: Extent, state: State, [prev, next]: [SpanId; 2]) -> Self {
+        let (offset, size) = (extent.start, extent.size());
+        Self {
+            offset,
+            size,
+            state,
+            prev,
+            next,
+            links: Links::ALONE,
+            kind: Kind::Enclosed,
+            bin: Bin::default(),
+        }
+    }
+
     /// Its bytes.
     #[inline]
     pub fn extent(&self) -> Extent {
@@ -79,41 +109,64 @@ impl Span {
     }
 }
 
+/// An entry that is not in use is an unreserved span of no bytes, so an id that has outlived its span matches nothing.
+/// A `Slab` would say the same with a tag, which the hot path would then check a dozen times.
 #[derive(Clone, Debug)]
 pub(crate) struct Spans {
-    slab: Slab<Span>,
+    table: Vec<Span>,
     first: SpanId,
+    /// The first entry that is not in use. Each names another as its `next`.
+    unused: SpanId,
+    count: usize,
 }
 
 impl Spans {
     /// One unreserved span of `size` bytes.
     pub(super) fn new(size: Bytes) -> Self {
-        let none = SpanId::NONE;
-        let mut spans = Self { slab: Slab::new(), first: none };
-        spans.first = spans.insert(Span {
-            offset: Offset::ZERO,
-            size,
-            state: State::Unreserved,
-            prev: none,
-            next: none,
-            children: [none; 2],
-            filed_as: Kind::Enclosed,
-        });
-        spans
+        let all = Span::new(Extent::at(Offset::ZERO, size), State::Unreserved, [SpanId::NONE; 2]);
+        Self { table: vec![all], first: SpanId(0), unused: SpanId::NONE, count: 1 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, span: Span) -> SpanId {
-        SpanId(self.slab.insert(span) as u32)
+        if self.unused == SpanId::NONE {
+            self.add_entry();
+        }
+        let id = self.unused;
+        self.unused = std::mem::replace(&mut self[id], span).next;
+        self.count += 1;
+        id
     }
 
-    #[inline]
+    #[cold]
+    fn add_entry(&mut self) {
+        self.unused = SpanId(self.table.len() as u32);
+        self.table.push(Span::new(Extent::at(Offset::ZERO, 0), State::Unreserved, [SpanId::NONE; 2]));
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, id: SpanId) -> Span {
+        let unused = std::mem::replace(&mut self.unused, id);
+        self.count -= 1;
+        let entry = &mut self[id];
+        let span = *entry;
+        (entry.size, entry.state, entry.next) = (0, State::Unreserved, unused);
+        span
+    }
+
+    /// `None` for [`SpanId::NONE`].
+    #[inline(always)]
     pub(crate) fn get(&self, id: SpanId) -> Option<&Span> {
-        self.slab.get(id.index())
+        self.table.get(id.index())
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: SpanId) -> Option<&mut Span> {
+        self.table.get_mut(id.index())
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.slab.len()
+        self.count
     }
 
     pub(super) fn first(&self) -> SpanId {
@@ -129,30 +182,43 @@ impl Spans {
     }
 
     /// Keeps the first `size` bytes in `id`, and returns a span of the rest in the same state.
-    #[inline]
     pub(super) fn split(&mut self, id: SpanId, size: Bytes) -> SpanId {
         let whole = self[id];
-        let rest =
-            self.insert(Span { offset: whole.offset + size, size: whole.size - size, prev: id, ..whole });
-        if let Some(next) = self.slab.get_mut(whole.next.index()) {
-            next.prev = rest;
-        }
-        let low = &mut self[id];
-        low.size = size;
-        low.next = rest;
+        let extent = Extent::at(whole.offset + size, whole.size - size);
+        let rest = self.insert(Span::new(extent, whole.state, [id, whole.next]));
+        self.link(rest);
+        self[id].size = size;
         rest
     }
 
+    /// Returns a span of the first `size` bytes of `id`, in `state`, and keeps the rest in `id`.
+    #[inline(always)]
+    pub(super) fn split_off_low_end(&mut self, id: SpanId, size: Bytes, state: State) -> SpanId {
+        let Span { offset, prev, .. } = self[id];
+        let low = self.insert(Span::new(Extent::at(offset, size), state, [prev, id]));
+        let rest = &mut self[id];
+        (rest.offset, rest.size, rest.prev) = (offset + size, rest.size - size, low);
+        self.set_next(prev, low);
+        low
+    }
+
     /// Extends `id` over the span after it.
-    #[inline]
     pub(super) fn absorb_next(&mut self, id: SpanId) {
-        let gone = self.slab.remove(self[id].next.index());
-        if let Some(next) = self.slab.get_mut(gone.next.index()) {
-            next.prev = id;
-        }
+        let gone = self.remove(self[id].next);
         let span = &mut self[id];
         span.size += gone.size;
         span.next = gone.next;
+        self.link(id);
+    }
+
+    /// Extends `id` over `prev`, which is the span before it.
+    #[inline(always)]
+    pub(super) fn absorb_prev(&mut self, id: SpanId, prev: SpanId) {
+        let gone = self.remove(prev);
+        let span = &mut self[id];
+        debug_assert_eq!(span.prev, prev);
+        (span.offset, span.size, span.prev) = (gone.offset, gone.size + span.size, gone.prev);
+        self.set_next(gone.prev, id);
     }
 
     /// Takes `id` out of the list and returns the new span that stands in its place.
@@ -165,35 +231,40 @@ impl Spans {
 
     /// Puts the lifted span `id` where `stand_in` is.
     pub(super) fn lower(&mut self, id: SpanId, stand_in: SpanId) {
-        self[id] = Span { state: self[id].state, ..self.slab.remove(stand_in.index()) };
+        self[id] = Span { state: self[id].state, ..self.remove(stand_in) };
         self.link(id);
     }
 
+    /// Makes both neighbours of `id` point to it.
     fn link(&mut self, id: SpanId) {
         let Span { prev, next, .. } = self[id];
-        match self.slab.get_mut(prev.index()) {
-            Some(prev) => prev.next = id,
-            None => self.first = id,
-        }
-        if let Some(next) = self.slab.get_mut(next.index()) {
+        self.set_next(prev, id);
+        if let Some(next) = self.get_mut(next) {
             next.prev = id;
+        }
+    }
+
+    #[inline(always)]
+    fn set_next(&mut self, id: SpanId, next: SpanId) {
+        match self.get_mut(id) {
+            Some(span) => span.next = next,
+            None => self.first = next,
         }
     }
 }
 
-// The slab's own indexing is not always inlined, and the hot path indexes a dozen times.
 impl Index<SpanId> for Spans {
     type Output = Span;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: SpanId) -> &Span {
-        self.slab.get(id.index()).expect("a span in the list")
+        &self.table[id.index()]
     }
 }
 
 impl IndexMut<SpanId> for Spans {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: SpanId) -> &mut Span {
-        self.slab.get_mut(id.index()).expect("a span in the list")
+        &mut self.table[id.index()]
     }
 }

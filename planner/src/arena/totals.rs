@@ -2,6 +2,7 @@
 
 use std::ops::{AddAssign, SubAssign};
 
+use super::span::BlockFlags;
 use crate::units::{Bytes, Extent};
 
 /// Figures of an arena, or their sum over several.
@@ -43,6 +44,27 @@ impl SubAssign for Totals {
     }
 }
 
+/// A count of an arena's live blocks.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct LiveCount {
+    pub(super) bytes: Bytes,
+    pub(super) movable_blocks: u64,
+}
+
+impl LiveCount {
+    #[inline(always)]
+    pub(super) fn add(&mut self, size: Bytes, flags: BlockFlags) {
+        self.bytes += size;
+        self.movable_blocks += u64::from(flags.contains(BlockFlags::MOVABLE));
+    }
+
+    #[inline(always)]
+    pub(super) fn remove(&mut self, size: Bytes, flags: BlockFlags) {
+        self.bytes -= size;
+        self.movable_blocks -= u64::from(flags.contains(BlockFlags::MOVABLE));
+    }
+}
+
 /// A count of an arena's free spans. It follows every span that enters or leaves a stream's bins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct FreeCount {
@@ -52,28 +74,30 @@ pub(super) struct FreeCount {
 }
 
 impl FreeCount {
-    #[inline]
     pub(super) fn add(&mut self, span: Extent, chunk: Bytes) {
         self.spans += 1;
-        self.whole_chunk_bytes += whole_chunk_bytes(span, chunk);
+        self.whole_chunk_bytes += whole_chunks_touched(span, span, chunk);
     }
 
-    #[inline]
     pub(super) fn remove(&mut self, span: Extent, chunk: Bytes) {
         self.spans -= 1;
-        self.whole_chunk_bytes -= whole_chunk_bytes(span, chunk);
+        self.whole_chunk_bytes -= whole_chunks_touched(span, span, chunk);
     }
 }
 
+/// The bytes in the chunks that lie wholly inside `span` and hold some of `part`. That is what the free spans lose when
+/// `part` is taken from one, and what they gain when it is merged into one.
+///
 /// This is on the hot path, so only an unusual chunk size pays for division.
-#[inline]
-fn whole_chunk_bytes(span: Extent, chunk: Bytes) -> Bytes {
+#[inline(always)]
+pub(super) fn whole_chunks_touched(span: Extent, part: Extent, chunk: Bytes) -> Bytes {
     let mask = chunk - 1;
-    if span.size() < chunk {
-        0
-    } else if chunk & mask == 0 {
-        (span.end.0 & !mask) - ((span.start.0 + mask) & !mask)
+    // Rounding down keeps the order of two numbers, so the lesser or greater can be chosen first.
+    let start = part.start.0.max(span.start.0 + mask);
+    let end = span.end.0.min(part.end.0 + mask);
+    if chunk & mask == 0 {
+        (end & !mask).saturating_sub(start & !mask)
     } else {
-        span.end.align_down(chunk) - span.start.align_up(chunk)
+        (end / chunk).saturating_sub(start / chunk) * chunk
     }
 }

@@ -1,6 +1,6 @@
 //! Recounts an arena's books.
 
-use super::{Arena, Backing, BlockFlags, FreeCount, Kind, Location, Presence, State, key_of};
+use super::{Arena, Backing, BlockFlags, FreeCount, FreeSpans, Location, Presence, State, key_of};
 use crate::units::{ALIGNMENT, Extent, Offset, Slots, SpanId};
 
 /// The books contradict themselves. That is always a bug in vmheap.
@@ -51,10 +51,10 @@ impl Arena {
                     ensure(shared || !touches, "a lone stream's free spans do not touch")?;
                     free.spans += 1;
                     free.whole_chunk_bytes += span.extent().whole_slots(self.chunk).extent(self.chunk).size();
-                    let bins = self.free_spans(mark.stream);
-                    bins.and_then(|bins| {
-                        bins.first_from(&self.spans, Kind::of(&self.spans, id), key_of(&self.spans, id))
-                    }) == Some(id)
+                    let found =
+                        |bins: &FreeSpans| bins.first_from(&self.spans, span.kind, key_of(&self.spans, id));
+                    self.free_spans(mark.stream)
+                        .is_some_and(|bins| bins.contains(&self.spans, id) && found(bins) == Some(id))
                 }
                 State::Live { flags, .. } => {
                     live += span.size;
@@ -93,7 +93,7 @@ impl Arena {
         ensure(free == self.free_count, "the free spans add up")?;
         ensure(awaiting_blocks == self.awaiting_blocks, "the awaiting blocks add up")?;
         ensure(
-            (live, awaiting, movable) == (self.live, self.awaiting, self.movable_blocks),
+            (live, awaiting, movable) == (self.live.bytes, self.awaiting, self.live.movable_blocks),
             "the totals add up",
         )
     }
