@@ -45,6 +45,8 @@ mod explain;
 pub(crate) mod graphs;
 pub(crate) mod inspect;
 mod journal;
+#[allow(unsafe_code, reason = "a mutex is an unsafe trait")]
+mod lock;
 mod placer;
 mod pools;
 pub(crate) mod predict;
@@ -61,11 +63,11 @@ mod wait;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use vmheap_planner::BlockId;
 
 use self::counters::Counters;
 use self::journal::CallRecord;
+use self::lock::Lock;
 pub(crate) use self::state::{Grant, Requester, State};
 use self::wait::{Attempt, Blocked, Stop, Wait};
 use crate::config::Config;
@@ -76,7 +78,7 @@ use crate::error::{Error, Result};
 use crate::stream::Stream;
 
 pub(crate) struct Engine {
-    state: Mutex<State>,
+    state: Lock<State>,
     /// The figures that can be read without the lock.
     pub(crate) counters: Arc<Counters>,
     process: Process,
@@ -101,7 +103,7 @@ impl Engine {
         let state = State::new(&driver, &default_stream, &config, &counters)?;
         let (process, device) = (Process::current(), driver.device());
         let engine =
-            Self { state: Mutex::new(state), counters, process, default_stream, config, device, driver };
+            Self { state: Lock::new(state), counters, process, default_stream, config, device, driver };
         allocate::pre_allocate(&engine)?;
         Ok(engine)
     }
