@@ -53,7 +53,7 @@ const MOST_SLOTS: u64 = 1 << 24;
 /// smaller number saves a little memory, but its own stream misses whenever it wants the two together.
 const CHUNKS_KEPT_APART: u64 = 64;
 /// A block of this many chunks is *huge*: remapping it takes milliseconds, and a chunk is a small share of it.
-pub(crate) const HUGE_CHUNKS: u64 = 32;
+const HUGE_CHUNKS: u64 = 32;
 
 /// The books of one arena. `live + awaiting + free == homes * chunk`.
 #[derive(Clone, Debug)]
@@ -121,11 +121,17 @@ impl Arena {
         self.growing_from = size - size / 8;
     }
 
+    /// Whether a block of `size` bytes is huge.
+    #[inline]
+    pub(crate) fn is_huge(&self, size: Bytes) -> bool {
+        size / HUGE_CHUNKS >= self.chunk
+    }
+
     /// Whether a request leaves extendable spans for last. Once remapping has made gaps, most large spans end at
     /// one, and a huge request that passed them over would split a span that a still larger one needs.
     #[inline]
     pub(crate) fn prefers_enclosed(&self, size: Bytes) -> bool {
-        size / HUGE_CHUNKS < self.chunk || self.chunks.home_run_count() == 1
+        !self.is_huge(size) || self.chunks.home_run_count() == 1
     }
 
     /// Whether a block of `size` bytes takes the high end of an extendable span of `span_size`: a growing buffer
@@ -350,6 +356,9 @@ impl Arena {
 
     /// Carves a block from the best fit among the spans of `born.stream`: from its low end, unless the block is a
     /// growing buffer.
+    ///
+    /// This and `put_free` are kept out of line. Inlined, they lose the knowledge that nothing else points into the arena,
+    /// and load the table of spans again after every store.
     #[inline(never)]
     pub(crate) fn take(&mut self, requested: Bytes, born: Mark, flags: BlockFlags) -> Option<SpanId> {
         let size = round_size(requested);

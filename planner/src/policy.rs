@@ -23,7 +23,6 @@
 //! The policy only chooses among valid plans, and never makes a request fail. On a full device any free
 //! chunk may move, and what the policy would rather not create is still created if remapping cannot serve.
 
-use crate::arena::HUGE_CHUNKS;
 use crate::plan::{Plan, Step};
 use crate::space::Space;
 use crate::troughs::Troughs;
@@ -88,10 +87,10 @@ impl Policy {
             self.handovers += 1;
         }
         // A free run is cut when chunks leave it, or when another stream takes a large piece.
-        let chunk = space.arena(plan.arena).chunk_size();
+        let arena = space.arena(plan.arena);
         let cuts_a_run = |step: &Step| match step {
             Step::Vacate(_) => true,
-            Step::Claim(extent) => space.is_shared() && extent.size() / HUGE_CHUNKS >= chunk,
+            Step::Claim(extent) => space.is_shared() && arena.is_huge(extent.size()),
             _ => false,
         };
         if plan.arena == PoolId::DEFAULT.large() && plan.steps.iter().any(cuts_a_run) {
@@ -140,7 +139,7 @@ impl Policy {
         let (capacity, peak) = (space.rules().capacity, self.peak_resident.max(space.resident()).max(1));
         let scarcity = (peak as f64 / capacity.saturating_sub(peak).max(1) as f64).max(1.0);
         let churn = 1.0 + self.remapped as f64 / peak as f64 / HEAPS_TO_DOUBLE_PRICE;
-        let is_huge = size / HUGE_CHUNKS >= space.rules().large_chunk;
+        let is_huge = space.arena(PoolId::DEFAULT.large()).is_huge(size);
         let least = if is_huge { LEAST_PRICE_IF_HUGE } else { LEAST_PRICE };
         (least * scarcity * churn) as u64
     }

@@ -15,7 +15,6 @@
 use super::choose::Window;
 use super::supply::Supply;
 use super::survey::Survey;
-use crate::arena::HUGE_CHUNKS;
 use crate::units::{Bytes, Extent};
 
 /// A span that is short by no more than this share of the request is taken for the buffer's last size.
@@ -28,7 +27,7 @@ impl Survey<'_> {
         let remaps_most =
             window.maps > supply.allowed.saturating_mul(2) && u64::from(window.maps) * chunk > size / 2;
         supply.remap
-            && size / chunk >= HUGE_CHUNKS
+            && self.arena.is_huge(size)
             && remaps_most
             && self.stretches.iter().any(|stretch| stretch.extent.size() > size - size / SIZE_PER_GROWTH)
     }
