@@ -38,7 +38,7 @@ def test_the_fraction_is_obeyed_and_tuning_is_harmless(capfd):
     torch._C._accelerator_setAllocatorSettings(saved["PYTORCH_CUDA_ALLOC_CONF"])
     assert reported() == saved
     assert capfd.readouterr().err == ""
-    assert (os.environ["NCCL_GRAPH_REGISTER"], os.environ["TORCH_SYMMMEM_IMPLICIT_POOL"]) == ("0", "0")
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
 
 
 @pytest.mark.on_stub(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync,expandable_segments:False", NCCL_GRAPH_REGISTER=1)

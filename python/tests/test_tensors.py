@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import vmheap
-from conftest import FAILURE, python
 from forked import forked
 from stub import driver
 
@@ -253,26 +252,3 @@ def test_what_is_unsupported_says_so():
 
     with pytest.raises(NotImplementedError, match="vmheap does not support CUDA IPC"):
         reduce_tensor(empty(1))
-    with pytest.raises(NotImplementedError, match="vmheap does not support a MemPool with its own allocator"):
-        torch.cuda.MemPool(torch.cuda.memory.CUDAPluggableAllocator("libc.so.6", "malloc", "free").allocator())
-    # NCCL itself is welcome. Newer releases start it at once, which the stub cannot do.
-    kept = empty(1)
-    try:
-        torch.distributed.ProcessGroupNCCL(torch.distributed.HashStore(), 0, 1).shutdown()
-    except RuntimeError as error:
-        assert "Failed to initialize NCCL communicator" in str(error)
-    del kept
-
-
-def test_nccl_buffer_registration_says_so(gpu):
-    refusal = "vmheap does not support NCCL buffer registration"
-    registering = gpu | {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": 1}
-    assert refusal in python("-m", "vmheap", "-c", "import torch", status=1, **registering)
-    too_late_for_that_check = (
-        "import os, torch, torch.distributed as dist\n"
-        "tensor = torch.empty(1, device='cuda')\n"
-        "os.environ['TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK'] = '1'\n"
-        "torch._C._accelerator_setAllocatorSettings('expandable_segments:False')\n"
-        "dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)"
-    )
-    assert refusal in python("-m", "vmheap", "-c", too_late_for_that_check, status=FAILURE, **gpu)

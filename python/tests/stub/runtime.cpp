@@ -125,6 +125,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     it.regsPerBlock = it.regsPerMultiprocessor = 64 << 10;
     it.maxBlocksPerMultiProcessor = 32;
     cuDeviceGetName(it.name, sizeof it.name, device);
+    cuDeviceGetUuid(reinterpret_cast<CUuuid*>(&it.uuid), device);
     return outcome(cuDeviceTotalMem(&it.totalGlobalMem, device));
 }
 
@@ -154,6 +155,7 @@ FORWARD(cudaMemGetInfo, (size_t* free, size_t* total), memory_even_in_capture(fr
 FORWARD(cudaMalloc, (void** pointer, size_t size), cuMemAlloc(reinterpret_cast<CUdeviceptr*>(pointer), size))
 FORWARD(cudaFree, (void* pointer), pointer ? (cuCtxSynchronize(), cuMemFree(address(pointer))) : CUDA_SUCCESS)
 FORWARD(cudaHostAlloc, (void** pointer, size_t size, unsigned flags), cuMemHostAlloc(pointer, size, flags))
+FORWARD(cudaMallocHost, (void** pointer, size_t size), cuMemHostAlloc(pointer, size, 0))
 FORWARD(cudaFreeHost, (void* pointer), cuMemFreeHost(pointer))
 FORWARD(cudaMemcpy, (void* to, const void* from, size_t size, cudaMemcpyKind), cuMemcpy(address(to), address(from), size))
 FORWARD(cudaMemcpyAsync, (void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream),
@@ -161,10 +163,20 @@ FORWARD(cudaMemcpyAsync, (void* to, const void* from, size_t size, cudaMemcpyKin
 FORWARD(cudaMemcpyPeerAsync,
         (void* to, int to_device, const void* from, int from_device, size_t size, cudaStream_t stream),
         cuMemcpyPeerAsync(address(to), context_of(to_device), address(from), context_of(from_device), size, stream))
+FORWARD(cudaMemset, (void* to, int value, size_t size), cuMemsetD8Async(address(to), value, size, nullptr))
 FORWARD(cudaMemsetAsync, (void* to, int value, size_t size, cudaStream_t stream),
         cuMemsetD8Async(address(to), value, size, stream))
 
-cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void*) { return *found = {}, cudaSuccess; }
+// All that is not on a device counts as unregistered, pinned or not.
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* pointer) {
+    *found = {};
+    CUmemorytype type{};
+    cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address(pointer));
+    if (type != CU_MEMORYTYPE_DEVICE) return cudaSuccess;
+    found->type = cudaMemoryTypeDevice;
+    found->devicePointer = const_cast<void*>(pointer);
+    return outcome(cuPointerGetAttribute(&found->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address(pointer)));
+}
 
 // Streams and events.
 

@@ -13,7 +13,7 @@ from . import _inherit, _layer
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["heap", "install", "is_installed", "pool"]
+__all__ = ["heap", "install", "is_installed", "native_pool", "pool"]
 
 
 def install(target: Literal["cuda", "cpu"] = "cuda") -> None:
@@ -59,6 +59,11 @@ def pool(of: torch.cuda.MemPool | tuple[int, int], /, *, device: torch.device | 
     target, index = _locate(device)
     if target != "cuda":
         raise Error("only GPUs have PyTorch's pools")
+    if _layer.is_native_pool(index, PoolName(*numbers)):
+        raise Error(
+            f"PyTorch's own allocator serves pool {name}, so vmheap cannot put it to sleep. It has an allocator of "
+            "its own, or FLAGS_vmm_native_pools is in effect."
+        )
 
     # A lasting handle would keep the pool's memory after PyTorch has let it go.
     def get_handle() -> Handle:
@@ -67,6 +72,17 @@ def pool(of: torch.cuda.MemPool | tuple[int, int], /, *, device: torch.device | 
     found = Pool(heap(device), get_handle)
     get_handle()  # raises now if there is no such pool
     return found
+
+
+def native_pool() -> torch.cuda.MemPool:
+    """A new `MemPool` on the current GPU, whose tensors lie in `cudaMalloc` segments as they do without vmheap.
+
+    It is for buffers that another library registers with a NIC, or exports with `cudaIpcGetMemHandle`.
+    """
+    import torch
+
+    _locate("cuda")
+    return torch.cuda.MemPool(torch._C._cuda_customAllocator(*_layer.segment_functions()))
 
 
 def _locate(device: torch.device | str | int | None) -> tuple[str, int]:

@@ -8,24 +8,16 @@ from types import ModuleType
 
 from .. import _library
 from .._errors import Error
-from .._library import Handle
+from .._library import Handle, PoolName
 
 TARGETS = ("cuda", "cpu")
-_NCCL_REGISTRATION = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
-# Each stays as it is if the user has set it.
-_DEFAULTS = {
-    # NCCL would register a captured collective's buffers, and hangs if one crosses a mapping on only some ranks.
-    "NCCL_GRAPH_REGISTER": "0",
-    # Symmetric memory would go through a MemPool with its own allocator, which vmheap refuses.
-    "TORCH_SYMMMEM_IMPLICIT_POOL": "0",
-}
 
 installed: dict[str, ctypes.CDLL] = {}
 _installing = threading.Lock()
 
 
 def install(target: str, *, needs_gpu: bool) -> None:
-    from . import _build  # only now, since every `import torch` imports this module
+    from . import _build, _frameworks  # only now, since every `import torch` imports this module
 
     torch = _build.import_torch()  # which installs what this process has inherited
     with _installing:
@@ -38,13 +30,14 @@ def install(target: str, *, needs_gpu: bool) -> None:
                     "it is too late to install vmheap: PyTorch has already used CUDA. Call "
                     "vmheap.torch.install() at the top of the program, or run it as `python -m vmheap PROGRAM`."
                 )
-            if os.environ.get(_NCCL_REGISTRATION, "").lower() in ("1", "y", "yes", "t", "true"):
-                raise Error(f"vmheap does not support NCCL buffer registration. Unset {_NCCL_REGISTRATION}.")
             if needs_gpu and _has_no_gpu(torch):
                 raise Error(
                     "PyTorch sees no GPU for vmheap to manage. Check nvidia-smi and CUDA_VISIBLE_DEVICES. To "
                     "try vmheap with none, use vmheap.torch.install('cpu') or `python -m vmheap --cpu PROGRAM`."
                 )
+            native_pools = _frameworks.boolean_flag(_frameworks.NATIVE_POOLS)
+            if _frameworks.must_stand_aside():
+                return
         _library.load()  # the layer finds it, and PyTorch's libraries, among those that are loaded
         path = _build.layer(target)
         try:
@@ -55,8 +48,7 @@ def install(target: str, *, needs_gpu: bool) -> None:
         if target == "cpu":
             os.register_at_fork(before=_warn_of_fork)
         else:
-            for name, value in _DEFAULTS.items():
-                os.environ.setdefault(name, value)
+            _frameworks.adapt(native_pools, lambda: _call(layer, "make_new_pools_native"))
         installed[target] = layer
 
 
@@ -88,6 +80,19 @@ def _call(layer: ctypes.CDLL, name: str, *arguments: object) -> None:
     function.restype = ctypes.c_char_p
     if message := function(*arguments):
         raise Error(message.decode(errors="replace"))
+
+
+def is_native_pool(index: int, name: PoolName) -> bool:
+    is_native = ctypes.c_bool()
+    _call(installed["cuda"], "is_native_pool", index, name, ctypes.byref(is_native))
+    return is_native.value
+
+
+def segment_functions() -> list[int | None]:
+    """The addresses of the two functions of a pool's allocator that calls `cudaMalloc`."""
+    functions = ctypes.c_void_p(), ctypes.c_void_p()
+    _call(installed["cuda"], "segment_functions", *map(ctypes.byref, functions))
+    return [function.value for function in functions]
 
 
 def ask(target: str, name: str, *arguments: object) -> Handle:

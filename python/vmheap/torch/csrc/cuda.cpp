@@ -1,17 +1,16 @@
 // PyTorch's CUDA allocator interface, and the functions that Python calls.
 //
 // The layer only translates. Pointers, streams, pools and statistics are all kept by the library, in the heap that
-// it shares on each GPU. The exception is a history, which holds Python's stacks.
+// it shares on each GPU. The exceptions are a history, which holds Python's stacks, and the pools that
+// PyTorch's own allocator serves (native_pools.h).
 //
 // PyTorch calls `release`, `releasePool`, `setUseOnOOM` and a pool's `emptyCache` from destructors, perhaps after the
 // context is lost or in a forked child. Those never throw.
 
-#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
-
 #include "ipc.h"
 #include "snapshots.h"
 #include "tensors.h"
-#include "unsupported.h"
+#include "trackers.h"
 
 namespace vmheap {
 namespace {
@@ -51,6 +50,7 @@ public:
     }
 
     void* getBaseAllocation(void* pointer, size_t* size) override {
+        if (tensors_.is_native(pointer)) return native_allocator().getBaseAllocation(pointer, size);
         vmheap_block_info block = tensors_.describe(pointer);
         if (size != nullptr) *size = block.size;
         return pointer;
@@ -69,14 +69,16 @@ public:
     void emptyCache(MempoolId_t pool) override {
         auto trim = [&] {
             for (Device* used : devices_.in_use()) {
-                History::Scope scope(used->history, RecordContext::ALL);
-                ask<uint64_t>(vmheap_device_trim, used->index, to_library(pool));
+                used->trim(pool);  // first, since it finds the captures that have failed
+                used->native_pools.release_idle_memory(pool);
             }
         };
         pool == kDefaultPool ? trim() : for_destructor(trim);
     }
 
-    void setMemoryFraction(double fraction, DeviceIndex index) override { device(index).set_fraction(fraction); }
+    void setMemoryFraction(double fraction, DeviceIndex index) override {
+        device(index).limit.set_fraction(fraction);
+    }
 
     double getMemoryFraction(DeviceIndex index) override { return devices_.fraction_of(index); }
 
@@ -107,63 +109,62 @@ public:
     // Pools and graphs.
 
     void beginAllocateToPool(DeviceIndex index, MempoolId_t pool, Filter filter) override {
-        begin_route(device(index).index, pool, std::move(filter));
+        device(index).native_pools.begin_route(pool, std::move(filter));
     }
 
     // Releases after 2.11 also call it from a destructor, for a capture that was never finished.
     void endAllocateToPool(DeviceIndex index, MempoolId_t pool) override {
-        if (!is_forked_child) for_destructor([&] { check(vmheap_device_route_end(index, to_library(pool))); });
+        if (!is_forked_child) for_destructor([&] { device(index).native_pools.end_route(pool); });
     }
 
     void createOrIncrefPool(DeviceIndex index, MempoolId_t pool, std::shared_ptr<CUDAAllocator> own) override {
-        if (own && own.get() != this) {
-            unsupported("a MemPool with its own allocator", "Use MemPool() with none, or run without vmheap.");
-        }
-        check(vmheap_device_pool_acquire(device(index).index, to_library(pool)));
+        device(index).native_pools.acquire(pool, own.get() == this ? nullptr : std::move(own));
     }
 
     void releasePool(DeviceIndex index, MempoolId_t pool) override {
-        if (!is_forked_child) for_destructor([&] { check(vmheap_device_pool_release(index, to_library(pool))); });
+        if (!is_forked_child) for_destructor([&] { device(index).native_pools.release(pool); });
     }
 
     int getPoolUseCount(DeviceIndex index, MempoolId_t pool) override {
-        return devices_.if_used(index) ? ask<uint32_t>(vmheap_device_pool_users, index, to_library(pool)) : 0;
+        return devices_.if_used(index) ? users_of(index, pool) : 0;
     }
 
     void setUseOnOOM(DeviceIndex index, MempoolId_t pool, bool on) override {
         if (is_forked_child) return;
-        for_destructor([&] { check(vmheap_device_pool_set_fallback(index, to_library(pool), on)); });
+        for_destructor([&] { device(index).native_pools.set_fallback(pool, on); });
     }
 
-    // There are no segments to split.
-    void setNoSplit(DeviceIndex, MempoolId_t) override {}
+    void setNoSplit(DeviceIndex index, MempoolId_t pool) override { device(index).native_pools.set_no_split(pool); }
 
     bool checkPoolLiveAllocations(DeviceIndex index, MempoolId_t pool,
                                   const std::unordered_set<void*>& expected) override {
-        std::vector<void*> live = pointers_in(index, pool);
+        std::vector<void*> live = live_pointers(index, pool);
         return std::unordered_set<void*>(live.begin(), live.end()) == expected;
     }
 
     std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex index, MempoolId_t pool) override {
-        return std::make_shared<PoolCheckpoint>(index, pool);
+        if (NativePools& native = device(index).native_pools; native.serves(pool)) return native.checkpoint(pool);
+        return std::make_shared<HeapCheckpoint>(index, pool);
     }
 
     // PyTorch expects everything in the pool to be freed, and everything saved to be allocated anew.
     CheckpointDelta setCheckpointPoolState(DeviceIndex index, std::shared_ptr<AllocatorState> state) override {
-        auto* checkpoint = dynamic_cast<PoolCheckpoint*>(state.get());
+        auto* checkpoint = dynamic_cast<Checkpoint*>(state.get());
         TORCH_CHECK(checkpoint != nullptr, "vmheap: the checkpoint is of another allocator");
         CheckpointDelta delta;
-        delta.ptrs_freed = pointers_in(index, checkpoint->pool);
+        delta.ptrs_freed = live_pointers(index, checkpoint->pool);
         for (void* pointer : delta.ptrs_freed) tensors_.free(pointer);
 
-        std::vector<void*> restored;
-        {
+        if (auto* native = dynamic_cast<NativeCheckpoint*>(checkpoint)) {
+            device(index).native_pools.restore(*native);
+        } else {
             History::Scope scope(device(index).history, RecordContext::STATE);
-            check(vmheap_checkpoint_restore(checkpoint->handle.get()));
-            restored = pointers_in(index, checkpoint->pool);
-            for (void* pointer : restored) scope.allocated(pointer);
+            check(vmheap_checkpoint_restore(static_cast<HeapCheckpoint*>(checkpoint)->handle.get()));
+            for (void* pointer : pointers_in(index, checkpoint->pool)) scope.allocated(pointer);
         }
-        for (void* pointer : restored) delta.dataptrs_allocd.push_back(wrap(pointer, index));
+        for (void* pointer : live_pointers(index, checkpoint->pool)) {
+            delta.dataptrs_allocd.push_back(wrap(pointer, index));
+        }
         return delta;
     }
 
@@ -177,7 +178,7 @@ public:
     }
 
     void resetPeakStats(DeviceIndex index) override {
-        if (Device* used = devices_.if_used(index)) check(vmheap_reset_peaks(used->heap));
+        if (Device* used = devices_.if_used(index)) used->statistics.reset_peaks();
     }
 
     void resetAccumulatedStats(DeviceIndex index) override {
@@ -195,7 +196,10 @@ public:
 
     // History.
 
-    SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override { return snapshots_.take(pool, with_traces); }
+    SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
+        if (trackers_.is_registering(__builtin_return_address(0))) return snapshots_.take_for_registration(pool);
+        return snapshots_.take(pool, with_traces);
+    }
 
     void recordHistory(bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when, bool clear,
                        const std::vector<std::string>& skipped) override {
@@ -231,9 +235,10 @@ public:
     bool supportsUserMetadata() { return true; }
 
     Context getContextForPointer(const void* pointer) {
-        vmheap_block_info block;
-        if (vmheap_device_describe(const_cast<void*>(pointer), &block, sizeof block) != VMHEAP_OK) return nullptr;
-        return device(block.device).history.context_of(pointer);
+        for (Device* used : devices_.in_use()) {
+            if (Context context = used->history.context_of(pointer)) return context;
+        }
+        return nullptr;
     }
 
     // It is for a policy of refusing early, which vmheap does not have.
@@ -245,7 +250,9 @@ public:
 
     std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return ipc_.open(std::move(handle)); }
 
-    void attachAllocatorTraceTracker(AllocatorTraceTracker) override { refuse_if_nccl_would_register(devices_); }
+    void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+        trackers_.attach(std::move(tracker), __builtin_return_address(0));
+    }
 
     // Itself.
 
@@ -268,10 +275,16 @@ private:
         return {pointer, pointer, release, c10::Device(c10::kCUDA, index)};
     }
 
+    std::vector<void*> live_pointers(DeviceIndex index, MempoolId_t pool) {
+        NativePools& native = device(index).native_pools;
+        return native.serves(pool) ? native.pointers_in(pool) : pointers_in(index, pool);
+    }
+
     Devices devices_;
     OutOfMemory out_of_memory_;
     Tensors tensors_{devices_, out_of_memory_};
     Snapshots snapshots_{devices_};
+    Trackers trackers_;
     Ipc ipc_{devices_, tensors_};
 };
 
@@ -296,6 +309,22 @@ VMHEAP_EXPORT const char* vmheap_torch_install() {
 
 VMHEAP_EXPORT const char* vmheap_torch_heap(int index, vmheap_heap** heap) {
     return for_python([&] { *heap = installed->device(index).heap; });
+}
+
+VMHEAP_EXPORT const char* vmheap_torch_make_new_pools_native() {
+    are_new_pools_native = true;
+    return nullptr;
+}
+
+VMHEAP_EXPORT const char* vmheap_torch_is_native_pool(int index, vmheap_pool_name pool, bool* is_native) {
+    return for_python([&] { *is_native = installed->device(index).native_pools.serves({pool.first, pool.second}); });
+}
+
+// The two functions of a `MemPool`'s allocator that calls `cudaMalloc`.
+VMHEAP_EXPORT const char* vmheap_torch_segment_functions(void** allocate, void** free) {
+    *allocate = reinterpret_cast<void*>(allocate_segment);
+    *free = reinterpret_cast<void*>(free_segment);
+    return nullptr;
 }
 
 // The caller destroys the handle.

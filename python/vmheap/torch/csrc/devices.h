@@ -1,10 +1,9 @@
-// The library's shared heap on each device, with the history and statistics that PyTorch expects beside it.
+// The library's shared heap on each device, with the native pools, history and statistics that go beside it.
 #pragma once
 
 #include <array>
 
-#include "history.h"
-#include "statistics.h"
+#include "native_pools.h"
 
 namespace vmheap {
 
@@ -17,18 +16,25 @@ inline DeviceIndex current_device() {
 
 struct Device {
     Device(DeviceIndex index, vmheap_heap* heap)
-        : index(index), heap(heap), history(heap, index), statistics(heap, index) {}
+        : index(index),
+          heap(heap),
+          history(heap, index),
+          statistics(heap, index),
+          limit(heap, index),
+          native_pools(index, history, statistics, limit) {}
 
-    void set_fraction(double value) {
-        check(vmheap_set_memory_fraction(heap, value));
-        fraction = value;
+    // Gives back the heap's free memory: one pool's or, for the default pool's name, all.
+    void trim(MempoolId_t pool) {
+        History::Scope scope(history, RecordContext::ALL);
+        ask<uint64_t>(vmheap_device_trim, index, to_library(pool));
     }
 
     const DeviceIndex index;
     vmheap_heap* const heap;
     History history;
     Statistics statistics;
-    std::atomic<double> fraction{1.0};
+    MemoryLimit limit;
+    NativePools native_pools;
 };
 
 class Devices {
@@ -62,7 +68,7 @@ public:
 
     double fraction_of(DeviceIndex index) {
         Device* used = if_used(index);
-        return used ? used->fraction : initial_fraction_;
+        return used ? used->limit.fraction() : initial_fraction_.load();
     }
 
     // For those in use, and for those to come.
@@ -86,7 +92,7 @@ private:
         std::lock_guard lock(mutex_);
         if (Device* known = if_used(index)) return *known;
         auto opened = std::make_unique<Device>(index, ask<vmheap_heap*>(vmheap_device_heap, index));
-        if (initial_fraction_ < 1.0) opened->set_fraction(initial_fraction_);
+        if (initial_fraction_ < 1.0) opened->limit.set_fraction(initial_fraction_);
         opened->history.configure(history_, false);
         devices_[index].store(opened.get(), std::memory_order_release);
         return *opened.release();  // tensors are freed until the process ends

@@ -45,11 +45,9 @@ public:
     public:
         Scope(History& history, RecordContext level) : history_(history) {
             if (!history.enabled_.load(std::memory_order_acquire)) return;
-            // Gathering may take the GIL, so it comes before any lock.
-            RecordContext when = history.when_;
-            if (CreateContextFn gather = history.gather_; gather && when >= level) context_ = gather();
+            context_ = history.gather(level);
             lock_ = std::unique_lock(history.call_mutex_);
-            if (when >= RecordContext::ALLOC) context_of_call_ = &context_;
+            context_of_call_ = &context_;
         }
 
         ~Scope() {
@@ -58,17 +56,11 @@ public:
 
         const Context& context() const { return context_; }
 
-        // Snapshots show the stack for as long as the pointer is live.
-        void allocated(void* pointer) {
-            std::lock_guard lock(history_.mutex_);
-            if (context_ && history_.settings_.enabled) history_.live_contexts_[pointer] = context_;
-        }
+        void allocated(void* pointer) { history_.remember(pointer, context_); }
 
         // As in PyTorch, a free that has no stack of its own shows the allocation's.
         void about_to_free(void* pointer) {
-            std::lock_guard lock(history_.mutex_);
-            auto entry = history_.live_contexts_.extract(pointer);
-            if (entry && !context_) context_ = std::move(entry.mapped());
+            if (Context of_allocation = history_.forget(pointer); !context_) context_ = std::move(of_allocation);
         }
 
     private:
@@ -103,9 +95,29 @@ public:
         enabled_.store(settings.enabled, std::memory_order_release);
     }
 
-    void note(TraceEntry::Action action, size_t address, size_t size, cudaStream_t stream, Context context) {
+    // The caller's stack, if the settings reach `level`. It may take the GIL, so call it before taking any lock.
+    Context gather(RecordContext level) {
+        CreateContextFn gather = gather_;
+        return enabled_.load(std::memory_order_acquire) && gather && when_ >= level ? gather() : nullptr;
+    }
+
+    // For what the heap's events do not tell.
+    void note(TraceEntry::Action action, size_t address, size_t size, cudaStream_t stream, Context context,
+              MempoolId_t pool = kDefaultPool) {
         std::lock_guard lock(mutex_);
-        append(action, address, size, stream, kDefaultPool, std::move(context));
+        append(action, address, size, stream, pool, std::move(context));
+    }
+
+    // Snapshots show an allocation's stack for as long as the pointer is live.
+    void remember(const void* pointer, const Context& context) {
+        std::lock_guard lock(mutex_);
+        if (context && settings_.enabled) live_contexts_[pointer] = context;
+    }
+
+    Context forget(const void* pointer) {
+        std::lock_guard lock(mutex_);
+        auto entry = live_contexts_.extract(pointer);
+        return entry ? std::move(entry.mapped()) : nullptr;
     }
 
     std::vector<TraceEntry> entries() {
@@ -165,6 +177,7 @@ private:
     void append(TraceEntry::Action action, size_t address, size_t size, cudaStream_t stream, MempoolId_t pool,
                 Context context) {
         if (!settings_.enabled || settings_.skipped.count(action)) return;
+        if (settings_.when < RecordContext::ALLOC) context = nullptr;
         const Labels* labels = Labels::of_thread;
         bool is_compiling = labels && !labels->compile_contexts.empty();
         entries_.emplace_back(action, device_, address, size, stream, pool, c10::getApproximateTime(),

@@ -23,6 +23,8 @@ inline vmheap_cuda_stream to_library(CUDAStream stream) {
     return {handle, uint32_t(stream.device_index()), stream.id() != reinterpret_cast<c10::StreamId>(handle)};
 }
 
+inline cudaStream_t handle_of(vmheap_cuda_stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
 // For the library's calls that take a stream handle.
 inline Owned<vmheap_stream, vmheap_stream_destroy> current_stream_handle(DeviceIndex device) {
     return {ask<vmheap_stream*>(vmheap_device_stream, to_library(c10::cuda::getCurrentCUDAStream(device))), {}};

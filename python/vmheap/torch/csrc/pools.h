@@ -39,6 +39,18 @@ inline void begin_route(DeviceIndex device, MempoolId_t pool, Filter filter) {
     check(begin(to_library(current), to_library(pool), to_library(std::move(filter))));
 }
 
+// Where an allocation on this stream would go.
+inline MempoolId_t routed_pool(vmheap_cuda_stream stream) {
+    auto name = ask<vmheap_pool_name>(vmheap_device_routed_pool, stream);
+    return {name.first, name.second};
+}
+
+inline bool is_capturing(DeviceIndex device) { return ask<bool>(vmheap_device_is_capturing, device); }
+
+inline uint32_t users_of(DeviceIndex device, MempoolId_t pool) {
+    return ask<uint32_t>(vmheap_device_pool_users, device, to_library(pool));
+}
+
 // It keeps the pool's memory, so hold it only for the length of a call.
 inline Owned<vmheap_pool, vmheap_pool_destroy> pool_handle(DeviceIndex device, MempoolId_t pool) {
     return {ask<vmheap_pool*>(vmheap_device_pool, device, to_library(pool)), {}};
@@ -64,11 +76,17 @@ inline std::map<MempoolId_t, uint64_t> pools_of(DeviceIndex device) {
     return pools;
 }
 
-struct PoolCheckpoint final : AllocatorState {
-    PoolCheckpoint(DeviceIndex device, MempoolId_t pool)
-        : pool(pool), handle(ask<vmheap_checkpoint*>(vmheap_checkpoint_create, pool_handle(device, pool).get())) {}
+struct Checkpoint : AllocatorState {
+    explicit Checkpoint(MempoolId_t pool) : pool(pool) {}
 
     const MempoolId_t pool;
+};
+
+struct HeapCheckpoint final : Checkpoint {
+    HeapCheckpoint(DeviceIndex device, MempoolId_t pool)
+        : Checkpoint(pool),
+          handle(ask<vmheap_checkpoint*>(vmheap_checkpoint_create, pool_handle(device, pool).get())) {}
+
     const Owned<vmheap_checkpoint, vmheap_checkpoint_destroy> handle;
 };
 

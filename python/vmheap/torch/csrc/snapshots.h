@@ -4,6 +4,7 @@
 #include "devices.h"
 #include "layout.h"
 #include "settings.h"
+#include "unsupported.h"
 
 namespace vmheap {
 
@@ -17,12 +18,27 @@ public:
         snapshot.config_metadata = settings::describe();
         snapshot.device_traces.resize(devices_.count());
         for (Device* used : devices_.in_use()) {
+            size_t active = add_native_segments(*used, pool, snapshot.segments);
             History::Scope scope(used->history, RecordContext::ALL);
-            size_t active = add_segments(*used, pool, snapshot.segments);
+            active += add_segments(*used, pool, snapshot.segments);
             used->history.note(TraceEntry::SNAPSHOT, 0, active, nullptr, scope.context());
             if (with_traces) snapshot.device_traces[used->index] = used->history.entries();
         }
         if (with_traces) add_times_and_annotations(snapshot);
+        return snapshot;
+    }
+
+    // The segments that NCCL may register, which are those of native pools.
+    SnapshotInfo take_for_registration(MempoolId_t pool) {
+        SnapshotInfo snapshot{};
+        for (Device* used : devices_.in_use()) {
+            if (pool != kDefaultPool && users_of(used->index, pool) > 0 && !used->native_pools.serves(pool)) {
+                unsupported("registering a MemPool that has no allocator of its own",
+                            "Make it with MemPool(backend.mem_allocator) or vmheap.torch.native_pool(), or set "
+                            "FLAGS_vmm_native_pools=1.");
+            }
+            add_native_segments(*used, pool, snapshot.segments);
+        }
         return snapshot;
     }
 
@@ -45,8 +61,18 @@ public:
 private:
     using AnnotationEntry = c10::CachingDeviceAllocator::AnnotationEntry;
 
-    // Returns their active bytes.
-    size_t add_segments(Device& owner, MempoolId_t pool, std::vector<SegmentInfo>& segments) {
+    // These two return the segments' active bytes.
+
+    static size_t add_native_segments(Device& owner, MempoolId_t pool, std::vector<SegmentInfo>& segments) {
+        size_t active = 0;
+        for (SegmentInfo& segment : owner.native_pools.segments(pool)) {
+            active += segment.active_size;
+            segments.push_back(std::move(segment));
+        }
+        return active;
+    }
+
+    static size_t add_segments(Device& owner, MempoolId_t pool, std::vector<SegmentInfo>& segments) {
         size_t active = 0;
         for (const Segment& segment : segments_of(owner.heap)) {
             SegmentInfo info = describe(segment, owner.index);

@@ -1,12 +1,10 @@
 // Allocating and freeing tensors' memory.
 //
 // The heap knows each pointer's size, stream and pool, and the library finds a pointer's heap, so nothing is kept
-// here. Unless a history or a profile is being recorded, an allocation or a free is one call to the library.
+// here. Unless a history or a profile is being recorded, an allocation or a free is one call to the library. A pointer
+// that the library does not know is of a native pool, or was allocated with caching off.
 #pragma once
 
-#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
-
-#include "native.h"
 #include "out_of_memory.h"
 
 namespace vmheap {
@@ -17,50 +15,36 @@ public:
 
     C10_ALWAYS_INLINE void* allocate(vmheap_cuda_stream stream, size_t size) {
         Device& device = devices_[stream.device];
-        if (C10_UNLIKELY(!is_caching())) return allocate_uncached(device, stream, size);
-        if (C10_UNLIKELY(is_observed())) return allocate_observed(device, stream, size);
+        if (C10_UNLIKELY(!is_caching() || device.native_pools.has_routes() || is_observed())) {
+            return allocate_slowly(device, stream, size);
+        }
         void* pointer;
         vmheap_status status = vmheap_device_alloc(stream, size, &pointer);
-        if (C10_UNLIKELY(status != VMHEAP_OK)) fail(status, device, stream, size, nullptr);
-        return pointer;
+        return C10_LIKELY(status == VMHEAP_OK) ? pointer : recover(status, device, stream, size);
     }
 
     // A block of a `cudaMalloc` segment, from PyTorch's own allocator. The stream is of the current device.
     void* allocate_native(vmheap_cuda_stream stream, size_t size) {
-        constexpr MempoolId_t kPool{~0ull, 0};
-        auto take = [](size_t bytes, int, cudaStream_t) {
-            void* segment = nullptr;
-            if (cudaMalloc(&segment, bytes) != cudaSuccess) (void)cudaGetLastError();
-            return segment;
-        };
-        auto give_back = [](void* segment, size_t, int, cudaStream_t) { C10_CUDA_CHECK_WARN(cudaFree(segment)); };
-        CUDAAllocator& native = native_allocator();
-        std::lock_guard lock(native_mutex_);
-        if (native_devices_.insert(stream.device).second) {
-            auto source = torch::cuda::CUDAPluggableAllocator::createCustomAllocator(take, give_back);
-            native.createOrIncrefPool(stream.device, kPool, std::move(source));
-            native.beginAllocateToPool(stream.device, kPool, [](cudaStream_t) { return true; });
-        }
-        return *native_pointers_.insert(native.raw_alloc_with_stream(size, cudaStream_t(stream.handle))).first;
+        return allocate_in_native_pool(devices_[stream.device], kDefaultPool, stream, size);
     }
 
-    bool is_native(void* pointer) {
-        std::lock_guard lock(native_mutex_);
-        return native_pointers_.contains(pointer);
-    }
+    bool is_native(void* pointer) { return native_owner(pointer) != nullptr; }
 
     // Throws only for a pointer that is not live, which is the caller's mistake. After a lost context, or at the
     // driver's shutdown, there is nothing left to free, and the program must live on to report the real error.
     void free(void* pointer) {
         if (pointer == nullptr || is_forked_child) return;
         vmheap_status status = C10_UNLIKELY(is_observed()) ? free_observed(pointer) : vmheap_device_free(pointer);
-        if (C10_UNLIKELY(status == VMHEAP_UNKNOWN_POINTER)) free_uncached(pointer);
+        if (C10_UNLIKELY(status == VMHEAP_UNKNOWN_POINTER)) free_outside_heap(pointer);
     }
 
     void record_stream(void* pointer, CUDAStream stream) {
         vmheap_status status = vmheap_device_record_stream(pointer, to_library(stream));
-        // `cudaFree` waits for the device, so uncached memory needs no record.
-        if (status != VMHEAP_UNKNOWN_POINTER || !has_uncached_memory_) check(status);
+        if (status == VMHEAP_UNKNOWN_POINTER) {
+            if (Device* owner = native_owner(pointer)) return owner->native_pools.record_stream(pointer, stream);
+            if (has_uncached_memory_) return;  // `cudaFree` waits for the device
+        }
+        check(status);
     }
 
     vmheap_block_info describe(void* pointer) {
@@ -77,21 +61,66 @@ public:
     bool is_caching() const { return is_caching_; }
 
 private:
+    using Growth = NativePools::Growth;
+
     bool is_observed() const { return devices_.is_recording() || c10::memoryProfilingEnabled(); }
 
-    [[gnu::noinline]] void* allocate_observed(Device& device, vmheap_cuda_stream stream, size_t size) {
+    [[gnu::noinline]] void* allocate_slowly(Device& device, vmheap_cuda_stream stream, size_t size) {
+        if (!is_caching()) return allocate_uncached(device, stream, size);
+        if (device.native_pools.has_routes()) {
+            MempoolId_t pool = routed_pool(stream);
+            if (device.native_pools.serves(pool)) return allocate_in_native_pool(device, pool, stream, size);
+        }
         void* pointer;
-        vmheap_status status;
-        Context context;
+        vmheap_status status = try_heap(device, stream, size, pointer);
+        return status == VMHEAP_OK ? pointer : recover(status, device, stream, size);
+    }
+
+    // The heap.
+
+    vmheap_status try_heap(Device& device, vmheap_cuda_stream stream, size_t size, void*& pointer) {
+        if (!is_observed()) return vmheap_device_alloc(stream, size, &pointer);
         {
             History::Scope scope(device.history, RecordContext::STATE);
-            status = vmheap_device_alloc(stream, size, &pointer);
-            if (status == VMHEAP_OK) scope.allocated(pointer);
-            context = scope.context();
+            if (vmheap_status status = vmheap_device_alloc(stream, size, &pointer); status != VMHEAP_OK) return status;
+            scope.allocated(pointer);
         }
-        if (status != VMHEAP_OK) fail(status, device, stream, size, std::move(context));
         tell_profiler(device, pointer, describe(pointer).size);
-        return pointer;
+        return VMHEAP_OK;
+    }
+
+    // The heap has failed a request. If it ran out, memory that it does not know of may still serve.
+    [[gnu::cold]] void* recover(vmheap_status status, Device& device, vmheap_cuda_stream stream, size_t size) {
+        if (status != VMHEAP_OUT_OF_MEMORY) throw_failure(status);
+        std::string explanation = vmheap_last_error();
+        if (release_outside_heap(device)) {
+            void* pointer;
+            status = try_heap(device, stream, size, pointer);
+            if (status == VMHEAP_OK) return pointer;
+            if (status != VMHEAP_OUT_OF_MEMORY) throw_failure(status);
+            explanation = vmheap_last_error();
+        }
+        Context context = device.history.gather(RecordContext::STATE);
+        for (MempoolId_t pool : device.native_pools.fallbacks()) {
+            if (routed_pool(stream) != kDefaultPool) break;
+            if (void* pointer = try_native(device, {pool, handle_of(stream), size, Growth::kNever, context})) {
+                return pointer;
+            }
+        }
+        if (auto native = device.statistics.of_native_pools(); native.reserved > 0) {
+            explanation += c10::str("\nPools that PyTorch's own allocator serves hold another ", in_words(native), ".");
+        }
+        out_of_memory_.raise(device, stream, size, std::move(context), std::move(explanation));
+    }
+
+    // Returns whether anything came free.
+    static bool release_outside_heap(Device& device) {
+        // PyTorch's callbacks free the tensors that were sent to other processes, and that those have let go.
+        bool has_freed = false;
+        for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+            has_freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+        }
+        return device.native_pools.release_idle_memory(kDefaultPool) || has_freed;
     }
 
     [[gnu::noinline]] vmheap_status free_observed(void* pointer) {
@@ -108,47 +137,74 @@ private:
         return status;
     }
 
-    [[gnu::cold]] void* allocate_uncached(Device& device, vmheap_cuda_stream stream, size_t size) {
-        has_uncached_memory_ = true;
-        void* pointer = nullptr;
-        cudaError_t error = cudaMalloc(&pointer, size);
-        if (error == cudaErrorMemoryAllocation) {
-            (void)cudaGetLastError();
-            out_of_memory_.raise(device, stream, size, nullptr, "caching is off, and cudaMalloc failed");
-        }
-        C10_CUDA_CHECK(error);
+    // Native pools.
+
+    void* allocate_in_native_pool(Device& device, MempoolId_t pool, vmheap_cuda_stream stream, size_t size) {
+        // Rounding a larger size up would overflow.
+        TORCH_CHECK_WITH(OutOfMemoryError, size < size_t{1} << 60,
+                         "CUDA out of memory. Tried to allocate more than 1EB memory.");
+        Context context = device.history.gather(RecordContext::STATE);
+        NativePools::Request request{pool, handle_of(stream), size, Growth::kIfThereIsRoom, context};
+        if (void* pointer = try_native(device, request)) return pointer;
+
+        release_outside_heap(device);
+        device.trim(kDefaultPool);
+        request.growth = Growth::kAlways;
+        if (void* pointer = try_native(device, request)) return pointer;
+        out_of_memory_.raise(device, stream, size, std::move(context),
+                             c10::str("PyTorch's own allocator serves this request, and got no new segment. Its pools "
+                                      "hold ", in_words(device.statistics.of_native_pools()), ", and the heap holds ",
+                                      in_words(device.statistics.of_heap()), ". The two may use ",
+                                      c10::CachingAllocator::format_size(device.limit.bytes()), " together."));
+    }
+
+    static void* try_native(Device& device, const NativePools::Request& request) {
+        void* pointer = device.native_pools.allocate(request);
+        if (pointer != nullptr) tell_profiler(device, pointer, device.native_pools.size_of(pointer).value());
         return pointer;
     }
 
-    [[gnu::cold]] void free_uncached(void* pointer) {
-        if (std::lock_guard lock(native_mutex_); native_pointers_.erase(pointer)) {
-            return native_allocator().raw_delete(pointer);
+    Device* native_owner(void* pointer) {
+        for (Device* used : devices_.in_use()) {
+            if (used->native_pools.size_of(pointer)) return used;
+        }
+        return nullptr;
+    }
+
+    [[gnu::noinline]] void free_outside_heap(void* pointer) {
+        if (Device* owner = native_owner(pointer)) {
+            return tell_profiler(*owner, pointer, -int64_t(owner->native_pools.free(pointer)));
         }
         TORCH_CHECK(has_uncached_memory_, "invalid device pointer: ", pointer);
         C10_CUDA_CHECK_WARN(cudaFree(pointer));
     }
 
-    [[noreturn, gnu::cold]] void fail(vmheap_status status, Device& device, vmheap_cuda_stream stream, size_t size,
-                                      Context context) {
-        if (status != VMHEAP_OUT_OF_MEMORY) throw_failure(status);
-        out_of_memory_.raise(device, stream, size, std::move(context), vmheap_last_error());
+    // No caching.
+
+    [[gnu::cold]] void* allocate_uncached(Device& device, vmheap_cuda_stream stream, size_t size) {
+        has_uncached_memory_ = true;
+        void* pointer = try_cuda_malloc(size);
+        if (pointer != nullptr) return pointer;
+        out_of_memory_.raise(device, stream, size, nullptr, "caching is off, and cudaMalloc failed");
     }
+
+    // Reporting.
 
     static void tell_profiler(Device& device, void* pointer, int64_t change) {
         if (!c10::memoryProfilingEnabled()) return;
-        auto totals = ask_struct<vmheap_stats>(vmheap_get_stats, device.heap);
-        c10::reportMemoryUsageToProfiler(pointer, change, totals.allocated.current, totals.reserved.current,
-                                         c10::Device(c10::kCUDA, device.index));
+        auto [allocated, reserved] = device.statistics.totals();
+        c10::reportMemoryUsageToProfiler(pointer, change, allocated, reserved, c10::Device(c10::kCUDA, device.index));
+    }
+
+    static std::string in_words(Statistics::Totals totals) {
+        using c10::CachingAllocator::format_size;
+        return c10::str(format_size(totals.reserved), " (", format_size(totals.allocated), " allocated)");
     }
 
     Devices& devices_;
     OutOfMemory& out_of_memory_;
     std::atomic<bool> is_caching_{true};
     std::atomic<bool> has_uncached_memory_{false};
-
-    std::mutex native_mutex_;
-    std::unordered_set<uint32_t> native_devices_;
-    std::unordered_set<void*> native_pointers_;
 };
 
 }  // namespace vmheap
