@@ -7,6 +7,7 @@ mod fault;
 mod memory;
 mod model;
 mod ranges;
+mod table;
 
 pub use self::fault::{Fault, Rejection};
 use self::model::Model;

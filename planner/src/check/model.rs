@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::fault::Fault;
 use super::memory::Memory;
 use super::ranges::Ranges;
+use super::table::Table;
 use crate::arena::{Backing, BlockFlags, Presence, State};
 use crate::permissions::Permissions;
 use crate::plan::{Move, Plan, Step};
@@ -50,15 +51,18 @@ pub(super) struct Model<'a> {
     memory: Memory,
     regions: Ranges<Region>,
     /// The stale slots, and the unfinished work that may use each.
-    stale: BTreeMap<u64, Vec<Mark>>,
+    stale: Table<Vec<Mark>>,
     /// By chunk, how many addresses it has.
-    addresses: BTreeMap<u64, u32>,
-    housed: BTreeSet<u64>,
+    addresses: Table<u32>,
+    housed: Table<()>,
     /// By chunk with no home, the unfinished work that may use it.
-    carried_uses: BTreeMap<u64, Vec<Mark>>,
+    carried_uses: Table<Vec<Mark>>,
     spare: Vec<u64>,
     waited: Vec<Mark>,
+    /// Where each live block is.
     blocks: BTreeMap<SpanId, Range<u64>>,
+    /// Where each began before the plan.
+    old_starts: Vec<(SpanId, u64)>,
 }
 
 fn ensure(holds: bool, fault: Fault) -> Result<(), Fault> {
@@ -72,6 +76,10 @@ fn range_of(extent: Extent) -> Range<u64> {
 impl<'a> Model<'a> {
     pub(super) fn new(space: &'a Space, permissions: Permissions, plan: &Plan) -> Result<Self, Fault> {
         let arena = space.arena(plan.arena);
+        let mut pages = Table::default();
+        for (slot, backing) in arena.mappings() {
+            pages.insert(slot.0.into(), backing.chunk().ok_or(Fault::NoSuchChunk)?.0.into());
+        }
         let mut model = Self {
             space,
             stream: plan.stream,
@@ -84,35 +92,38 @@ impl<'a> Model<'a> {
             reserved: space.reserved(),
             presence: BTreeMap::new(),
             vacated: BTreeSet::new(),
-            memory: Memory::new(arena.chunk_size()),
+            memory: Memory::new(arena.chunk_size(), pages),
             regions: Ranges::default(),
-            stale: BTreeMap::new(),
-            addresses: arena.chunk_ids().map(|chunk| (chunk.0.into(), 0)).collect(),
-            housed: BTreeSet::new(),
-            carried_uses: BTreeMap::new(),
+            stale: Table::default(),
+            addresses: Table::default(),
+            housed: Table::default(),
+            carried_uses: Table::default(),
             spare: Vec::new(),
             waited: Vec::new(),
             blocks: BTreeMap::new(),
+            old_starts: Vec::new(),
         };
         let unfinished =
             |marks: Vec<Mark>| marks.into_iter().filter(|&it| !space.timeline().is_finished(it)).collect();
         for (slot, backing) in arena.mappings() {
             let (slot, chunk) = (u64::from(slot.0), u64::from(backing.chunk().ok_or(Fault::NoSuchChunk)?.0));
-            model.memory.pages.insert(slot, chunk);
-            *model.addresses.entry(chunk).or_default() += 1;
+            *model.addresses.get_or_default(chunk) += 1;
             if let Backing::Stale { last_use, .. } = backing {
                 let uses: Vec<Mark> = unfinished(vec![last_use]);
-                model.carried_uses.entry(chunk).or_default().extend(&uses);
+                model.carried_uses.get_or_default(chunk).extend(&uses);
                 model.stale.insert(slot, uses);
             } else {
-                model.housed.insert(chunk);
+                ensure(model.housed.insert(chunk, ()).is_none(), Fault::SecondHome)?;
             }
         }
         if arena.is_asleep() {
             model.presence = arena.homes().map(|(slot, id)| (slot, arena.chunks.get(id).presence)).collect();
         }
-        model.spare =
-            model.addresses.iter().filter(|(_, count)| **count == 0).map(|(chunk, _)| *chunk).collect();
+        for chunk in arena.chunk_ids().map(|chunk| u64::from(chunk.0)) {
+            if *model.addresses.get_or_default(chunk) == 0 {
+                model.spare.push(chunk);
+            }
+        }
         for (id, span) in arena.spans() {
             let range = range_of(span.extent());
             let refs = arena.refs(span).cloned().unwrap_or_default();
@@ -123,7 +134,7 @@ impl<'a> Model<'a> {
                     (if refs.pins + refs.holds > 0 { Tenant::Kept } else { Tenant::Free(None) }, freed)
                 }
                 State::Live { born, flags, .. } => {
-                    model.memory.fill(id, &range)?;
+                    model.old_starts.push((id, range.start));
                     model.blocks.insert(id, range.clone());
                     let is_known = refs.pins + refs.holds > 0 || refs.uses.iter().any(|it| it.until_freed);
                     let movable = flags.contains(BlockFlags::MOVABLE) && !is_known;
@@ -142,7 +153,7 @@ impl<'a> Model<'a> {
         match *step {
             Step::Create => {
                 self.reserve_chunk()?;
-                let chunk = self.addresses.keys().next_back().map_or(0, |last| last + 1);
+                let chunk = self.addresses.unused_key();
                 self.addresses.insert(chunk, 0);
                 self.spare.push(chunk);
             }
@@ -225,25 +236,23 @@ impl<'a> Model<'a> {
 
     fn map(&mut self, slot: u64, source: Option<u64>) -> Result<(), Fault> {
         let has_address = self.ranges.iter().any(|it| (it.start.0.into()..it.end.0.into()).contains(&slot));
-        ensure(has_address && !self.memory.pages.contains_key(&slot), Fault::SlotUnavailable)?;
+        ensure(has_address && !self.memory.pages.contains(slot), Fault::SlotUnavailable)?;
         ensure(source.is_none() || self.space.rules().late_unmap, Fault::Aliases)?;
         let chunk = match source {
-            Some(source) => {
-                self.memory.pages.get(&source).copied().filter(|_| !self.stale.contains_key(&source))
-            }
+            Some(source) => self.memory.pages.get(source).copied().filter(|_| !self.stale.contains(source)),
             None => self.spare.pop(),
         };
         let chunk = chunk.ok_or(Fault::NoSuchChunk)?;
         self.memory.pages.insert(slot, chunk);
         self.stale.insert(slot, Vec::new());
-        *self.addresses.entry(chunk).or_default() += 1;
+        *self.addresses.get_or_default(chunk) += 1;
         Ok(())
     }
 
     fn unmap(&mut self, slot: u64) -> Result<(), Fault> {
-        ensure(self.stale.remove(&slot).ok_or(Fault::UnmapsNonStale)?.is_empty(), Fault::UnmapsInUse)?;
-        let chunk = self.memory.pages.remove(&slot).ok_or(Fault::UnmapsNonStale)?;
-        let count = self.addresses.entry(chunk).or_default();
+        ensure(self.stale.remove(slot).ok_or(Fault::UnmapsNonStale)?.is_empty(), Fault::UnmapsInUse)?;
+        let chunk = self.memory.pages.remove(slot).ok_or(Fault::UnmapsNonStale)?;
+        let count = self.addresses.get_or_default(chunk);
         *count -= 1;
         if *count == 0 {
             self.spare.push(chunk);
@@ -289,8 +298,8 @@ impl<'a> Model<'a> {
         self.regions.clear(self.bytes(slots));
         let uses: Vec<Mark> = uses.iter().max().into_iter().copied().collect();
         for slot in slots.iter().map(|slot| u64::from(slot.0)) {
-            let chunk = *self.memory.pages.get(&slot).ok_or(Fault::TouchesUnmapped)?;
-            self.housed.remove(&chunk);
+            let chunk = *self.memory.pages.get(slot).ok_or(Fault::TouchesUnmapped)?;
+            self.housed.remove(chunk);
             self.vacated.insert(chunk);
             self.carried_uses.insert(chunk, uses.clone());
             self.stale.insert(slot, uses.clone());
@@ -301,10 +310,11 @@ impl<'a> Model<'a> {
     fn settle(&mut self, slots: Slots) -> Result<(), Fault> {
         let mut in_use = false;
         for slot in slots.iter().map(|slot| u64::from(slot.0)) {
-            let chunk = *self.memory.pages.get(&slot).ok_or(Fault::TouchesUnmapped)?;
-            ensure(self.stale.remove(&slot).is_some() && self.housed.insert(chunk), Fault::SecondHome)?;
+            let chunk = *self.memory.pages.get(slot).ok_or(Fault::TouchesUnmapped)?;
+            let was_stale = self.stale.remove(slot).is_some();
+            ensure(was_stale && self.housed.insert(chunk, ()).is_none(), Fault::SecondHome)?;
             ensure(self.permissions.remap || !self.vacated.contains(&chunk), Fault::NotPermitted)?;
-            let uses = self.carried_uses.remove(&chunk).unwrap_or_default();
+            let uses = self.carried_uses.remove(chunk).unwrap_or_default();
             self.ensure_ordered(&uses)?;
             in_use |= !uses.is_empty();
         }
@@ -362,8 +372,8 @@ impl<'a> Model<'a> {
     }
 
     pub(super) fn conclude(&self, room: Bytes) -> Result<(), Fault> {
-        for (&id, range) in &self.blocks {
-            ensure(self.memory.holds(id, range)?, Fault::LosesContents)?;
+        for (id, old_start) in &self.old_starts {
+            ensure(self.memory.holds(&self.blocks[id], *old_start)?, Fault::LosesContents)?;
         }
         let (mut run, mut longest) = (0..0, 0);
         for (range, _) in self.regions.iter().filter(|(_, it)| it.tenant == Tenant::Free(Some(self.stream))) {

@@ -21,6 +21,15 @@ impl<T: Clone> Ranges<T> {
         found
     }
 
+    /// Whether every entry that overlaps `range` has this value.
+    pub(super) fn has_only(&self, range: Range<u64>, wanted: &T) -> bool
+    where
+        T: PartialEq,
+    {
+        let before = self.0.range(..range.end).rev();
+        before.take_while(|(_, (end, _))| *end > range.start).all(|(_, (_, value))| value == wanted)
+    }
+
     /// The entries that tile `range`, clipped to it, or `None` if part of it has none.
     pub(super) fn tiling(&self, range: Range<u64>) -> Option<Vec<(Range<u64>, T)>> {
         let mut found = self.overlapping(range.clone());
