@@ -64,7 +64,7 @@ const FRUITLESS_POLLS: usize = 8;
 const MOST_UNPOLLED_FENCES: usize = 32;
 /// With this many outstanding, a new fence takes the place of the newest, since it covers the same work and more.
 const MOST_FENCES: usize = 1024;
-/// How many entries a new stream looks at for one that it can take over.
+/// How many entries a new stream looks at, to find those whose stream is gone.
 const RECYCLING_PROBES: usize = 4;
 
 /// How many streams to ask about their progress.
@@ -170,9 +170,10 @@ pub(super) struct Streams {
     /// How many fences of eager streams could not be recorded, and how many of those a wait for the device has covered.
     missed_fences: u64,
     covered_fences: u64,
-    recycling_cursor: usize,
-    /// Entries found beyond the one that was needed. They make up for the times when the probes find none.
-    recyclable: BTreeSet<StreamId>,
+    /// The entries that have a stream, but for the default one, in the order in which they will be probed.
+    occupied: VecDeque<StreamId>,
+    /// The entries whose stream has been let go. The default stream stands in for it until a new one takes over.
+    vacant: BTreeSet<StreamId>,
 }
 
 /// Which streams there are.
@@ -192,10 +193,12 @@ impl Streams {
             fences_are_paused: false,
             missed_fences: 0,
             covered_fences: 0,
-            recycling_cursor: 0,
-            recyclable: BTreeSet::new(),
+            occupied: VecDeque::new(),
+            vacant: BTreeSet::new(),
         };
-        streams.insert(space.add_stream(), default, streams.scope_as_owner(default), true);
+        let scope = streams.scope_as_owner(default);
+        streams.set_entry(space.add_stream(), default, scope, true);
+        streams.ids.insert((default.id(), scope), DEFAULT_STREAM);
         streams
     }
 
@@ -254,13 +257,15 @@ impl Streams {
         if stream.ordinal().is_some() != self.get(DEFAULT_STREAM).ordinal().is_some() {
             return Err(Error::ForeignStream);
         }
-        let recycled = if may_recycle { self.find_recyclable(space, journal)? } else { None };
+        let recycled = if may_recycle { self.take_vacant(space, journal)? } else { None };
         let id = recycled.unwrap_or_else(|| space.add_stream());
-        self.insert(id, stream, scope, self.is_local(stream));
+        self.set_entry(id, stream, scope, self.is_local(stream));
+        self.ids.insert((stream.id(), scope), id);
+        self.occupied.push_back(id);
         Ok(id)
     }
 
-    fn insert(&mut self, id: StreamId, stream: &Stream, scope: Scope, is_local: bool) {
+    fn set_entry(&mut self, id: StreamId, stream: &Stream, scope: Scope, is_local: bool) {
         let mut entry = Entry {
             stream: TrackedStream::new(stream),
             scope,
@@ -272,20 +277,16 @@ impl Streams {
         };
         match self.entries.get_mut(id.index()) {
             Some(old) => {
-                self.ids.remove(&(old.stream.id(), old.scope));
                 entry.is_in_poll_queue = old.is_in_poll_queue;
                 *old = entry;
             }
             None => self.entries.push(entry),
         }
-        self.ids.insert((stream.id(), scope), id);
     }
 
-    fn find_recyclable(&mut self, space: &mut Space, journal: &mut Journal) -> Result<Option<StreamId>> {
-        let others = self.entries.len() - 1;
-        for _ in 0..RECYCLING_PROBES.min(others) {
-            self.recycling_cursor = self.recycling_cursor % others + 1;
-            let id = StreamId(self.recycling_cursor as u32);
+    fn take_vacant(&mut self, space: &mut Space, journal: &mut Journal) -> Result<Option<StreamId>> {
+        for _ in 0..RECYCLING_PROBES.min(self.occupied.len()) {
+            let id = self.occupied[0];
             if self.is_unused(id, space.timeline()) && !self.fences_are_paused {
                 // Recycling is not worth the risk that a fence on the whole device has for captures.
                 unless_lost(match self.entries[id.index()].scope {
@@ -293,17 +294,30 @@ impl Streams {
                     Scope::Device => self.query_fences(id, space, journal),
                 })?;
             }
-            if self.is_recyclable(id, space.timeline()) {
-                self.recyclable.insert(id);
-            }
+            self.probe_next(space.timeline());
         }
-        // A retired stream may have been used again since it was found.
-        while let Some(id) = self.recyclable.pop_first() {
-            if self.is_recyclable(id, space.timeline()) {
-                return Ok(Some(id));
-            }
+        Ok(self.vacant.pop_first())
+    }
+
+    /// Lets go of every stream that the program has dropped, and whose work is known to have finished.
+    pub(super) fn release_abandoned(&mut self, timeline: &Timeline) {
+        for _ in 0..self.occupied.len() {
+            self.probe_next(timeline);
         }
-        Ok(None)
+    }
+
+    /// Lets the next stream go if it is done with. That is not left until its entry is needed, or the heap would keep
+    /// as many CUDA streams, each with its spare events, as the program ever had at once.
+    fn probe_next(&mut self, timeline: &Timeline) {
+        let Some(id) = self.occupied.pop_front() else { return };
+        if !self.is_recyclable(id, timeline) {
+            self.occupied.push_back(id);
+            return;
+        }
+        let (entry, default) = (&self.entries[id.index()], self.get(DEFAULT_STREAM).clone());
+        self.ids.remove(&(entry.stream.id(), entry.scope));
+        self.set_entry(id, &default, Scope::Stream, true);
+        self.vacant.insert(id);
     }
 
     /// Whether nothing more can be stamped with the stream.

@@ -78,6 +78,7 @@ fn release_free_chunks(engine: &Engine, pools: Pools) -> Result<Bytes> {
             Pools::All => remove_emptied_pools(state, urgency),
             Pools::One(_) => remove_if_emptied(state, pool, urgency),
         }
+        state.streams.release_abandoned(state.space.timeline());
         Ok(state.journal.call().released_bytes)
     })
 }

@@ -12,7 +12,7 @@ use strict_gpu::Gpu;
 use vmheap::Heap;
 
 use crate::mix::{Program, heap_for};
-use crate::rig::{KIB, MIB, assert_empty};
+use crate::rig::{KIB, Kernels, MIB, assert_empty, heap_of};
 
 const THREADS: u64 = 4;
 /// Random pace, late unmap, undeclared uses and injected failures.
@@ -86,4 +86,38 @@ fn nothing_grows() {
         let (most, usual) = (early.max().unwrap(), late.clone().sum::<u64>() / late.len() as u64);
         assert!(usual <= most + most / 10, "{figure}: at most {most} at first, and {usual} on average later");
     }
+}
+
+/// A heap that has had a hundred streams at once, which are all dropped and finished.
+fn after_a_burst_of_streams(gpu: &Gpu) -> Heap {
+    let (heap, _) = heap_of(256);
+    let streams: Vec<_> = (0..100).map(|_| heap.new_stream().unwrap()).collect();
+    for stream in &streams {
+        drop(gpu.stamped(heap.on(stream), KIB, 1));
+    }
+    drop(heap.alloc(KIB).unwrap());
+    gpu.finish_all();
+    heap
+}
+
+/// If they stayed, their number would follow the largest burst so far, and creep up for as long as a program runs.
+#[test]
+fn the_streams_of_a_burst_go_as_new_ones_come() {
+    let gpu = Gpu::new();
+    let heap = after_a_burst_of_streams(&gpu);
+    for _ in 0..60 {
+        drop(gpu.stamped(heap.on(&heap.new_stream().unwrap()), KIB, 2));
+        gpu.finish_all();
+    }
+    let live = gpu.live();
+    assert!(live.streams <= 5 && live.events <= 10, "{live:?}");
+}
+
+#[test]
+fn the_streams_of_a_burst_go_at_a_trim() {
+    let gpu = Gpu::new();
+    let heap = after_a_burst_of_streams(&gpu);
+    heap.trim().unwrap();
+    let live = gpu.live();
+    assert!(live.streams == 1 && live.events <= 4, "{live:?}");
 }
