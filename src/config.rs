@@ -3,6 +3,7 @@
 mod flags;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use self::flags::{Setting, Value};
 use crate::device::Device;
@@ -58,6 +59,13 @@ pub struct Config {
     pub prices: Prices,
     /// `FLAGS_vmm_record_dir`: where a recorder from `vmheap-trace` writes. The heap itself does not read it.
     pub record_dir: Option<PathBuf>,
+    /// `FLAGS_vmm_exportable`: chunks are created so that other processes can import them, where the device allows.
+    pub exportable: bool,
+    /// `FLAGS_vmm_share_dir`: a folder for the sockets of exporting heaps, which containers can have in common. If `None`
+    /// the sockets are abstract, and reach only as far as the network namespace.
+    pub share_dir: Option<PathBuf>,
+    /// `FLAGS_vmm_share_timeout_in_s`: how long an import waits for each of the exporter's answers.
+    pub share_timeout: Duration,
     /// The program may use a block on the default stream without saying so, as PyTorch's FSDP2 does.
     /// Memory then changes stream, or is unmapped, only once the default stream has passed a fence too.
     pub undeclared_uses: bool,
@@ -117,6 +125,9 @@ impl Default for Config {
             pre_alloc: 0,
             prices: Prices::default(),
             record_dir: None,
+            exportable: true,
+            share_dir: None,
+            share_timeout: Duration::from_secs(30),
             undeclared_uses: false,
             pytorch_semantics: false,
         }

@@ -7,8 +7,10 @@ pub(crate) mod cuda;
 pub(crate) mod fork;
 pub(crate) mod host;
 pub(crate) mod model;
+pub(crate) mod share;
 pub(crate) mod sim;
 
+use self::share::Share;
 use crate::device::Device;
 use crate::error::{DriverError, Error};
 
@@ -16,7 +18,7 @@ use crate::error::{DriverError, Error};
 pub(crate) type Address = u64;
 
 /// A driver's name for a chunk of physical memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Handle(pub(crate) u64);
 
 /// Addresses and sizes of chunks are multiples of the granularity. A call that fails changes nothing,
@@ -77,6 +79,11 @@ pub(crate) trait Driver: Send + Sync {
     /// Lets device `peer` use these mappings, and all later ones.
     fn add_peer(&self, peer: u32, _mappings: &[(Address, u64)]) -> Result<(), Error> {
         Err(Error::InvalidArgument(format!("device {peer} cannot be a peer of a heap that is not on a GPU")))
+    }
+
+    /// The calls that share chunks with other processes, unless there is no memory to share.
+    fn share(&self) -> Option<&dyn Share> {
+        None
     }
 
     /// Queues a copy.

@@ -12,6 +12,7 @@
 //! | [`Pools`](pools::Pools) | each pool's stage of life, and why it is frozen |
 //! | [`Executor`](executor::Executor) | the driver's addresses and handles; it carries plans out |
 //! | [`RawBlocks`](raw_blocks::RawBlocks) | the blocks that foreign code knows by address |
+//! | [`Exports`](registrations::Exports) | the blocks that other processes may import |
 //! | [`Journal`](journal::Journal) | statistics, and events for listeners |
 //!
 //! The other modules are the heap's operations, such as [`allocate`] and [`trim`]. They are functions that call the
@@ -51,6 +52,7 @@ mod placer;
 mod pools;
 pub(crate) mod predict;
 mod raw_blocks;
+pub(crate) mod registrations;
 mod restrictions;
 #[allow(unsafe_code, reason = "it copies a pool's contents to and from the host")]
 pub(crate) mod sleep;
@@ -75,6 +77,7 @@ use crate::device::Device;
 use crate::driver::Driver;
 use crate::driver::fork::Process;
 use crate::error::{Error, Result};
+use crate::sharing::{Exporter, Importer};
 use crate::stream::Stream;
 
 pub(crate) struct Engine {
@@ -85,7 +88,9 @@ pub(crate) struct Engine {
     pub(crate) default_stream: Stream,
     pub(crate) config: Config,
     pub(crate) device: Device,
-    driver: Arc<dyn Driver>,
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) exporter: Exporter,
+    pub(crate) importer: Importer,
 }
 
 /// Puts the heap out of service if it is dropped, which only a panic does.
@@ -102,8 +107,18 @@ impl Engine {
         let counters = Arc::new(Counters::default());
         let state = State::new(&driver, &default_stream, &config, &counters)?;
         let (process, device) = (Process::current(), driver.device());
-        let engine =
-            Self { state: Lock::new(state), counters, process, default_stream, config, device, driver };
+        let (exporter, importer) = (Exporter::default(), Importer::new(driver.clone()));
+        let engine = Self {
+            state: Lock::new(state),
+            counters,
+            process,
+            default_stream,
+            config,
+            device,
+            driver,
+            exporter,
+            importer,
+        };
         allocate::pre_allocate(&engine)?;
         Ok(engine)
     }
@@ -145,6 +160,12 @@ impl Engine {
             self.deliver_events();
         }
         Some(result)
+    }
+
+    /// [`edit`](Self::edit), for a thread of ours that must not run the user's code. Listeners hear of it at the next call.
+    pub(crate) fn edit_quietly<T>(&self, call: impl FnOnce(&mut State) -> T) -> Result<T> {
+        let result = self.locked(|state| if state.is_poisoned() { None } else { Some(call(state)) });
+        result.flatten().ok_or_else(|| self.why_out_of_service())
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use crate::oom::OutOfMemory;
+use crate::sharing::SharingError;
 
 /// The result of a call into vmheap.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -72,6 +73,9 @@ pub enum Error {
         "the heap is out of service, because a bug in vmheap made an earlier call panic; restart the process"
     )]
     Poisoned,
+    /// A block could not be exported or imported.
+    #[error(transparent)]
+    Sharing(#[from] SharingError),
 }
 
 impl Error {

@@ -48,7 +48,7 @@ impl Heap {
     /// A heap on the GPU that `stream` belongs to, with `stream` as its default.
     #[cfg(feature = "cuda")]
     pub fn cuda(stream: Stream, config: Config) -> Result<Self> {
-        let driver = stream.while_alive(crate::driver::cuda::Cuda::new)?;
+        let driver = stream.while_alive(|queue| crate::driver::cuda::Cuda::new(queue, config.exportable))?;
         Ok(Self { engine: Arc::new(Engine::new(Arc::new(driver), stream, config)?) })
     }
 
@@ -96,10 +96,11 @@ impl Heap {
         self.engine.device
     }
 
-    /// Lets GPU number `peer` read and write all the heap's memory, present and future. The runtime's
-    /// own peer access does not cover it.
+    /// Lets GPU number `peer` read and write all the heap's memory and [imports](Self::import), present and
+    /// future. The runtime's own peer access does not cover them.
     pub fn allow_peer(&self, peer: u32) -> Result<()> {
-        self.engine.run(|state| Ok(state.add_peer(peer)?))
+        self.engine.run(|state| Ok(state.add_peer(peer)?))?;
+        self.engine.importer.open_to_peers()
     }
 }
 

@@ -23,6 +23,7 @@
 //! | allocate, predict and compact | [`Heap`], [`On`], [`Block`], [`Movable`] |
 //! | use several streams | [`Stream`], [`Block::record_stream`], [`Block::pin`] |
 //! | capture graphs, or give memory back between phases | [`Pool`] |
+//! | share with another process, NCCL or a network card | [`Block::export`], [`Heap::import`], [`Registration`] |
 //! | tune | [`Config`] |
 //! | watch | [`Heap::stats`], [`Heap::listen`], [`Heap::snapshot`] |
 
@@ -52,7 +53,9 @@ mod on;
 mod oom;
 mod pool;
 mod raw;
+mod registration;
 mod routing;
+mod sharing;
 mod sizes;
 mod snapshot;
 mod stats;
@@ -74,7 +77,9 @@ pub use on::On;
 pub use oom::{Obstacle, OutOfMemory, Remedy};
 pub use pool::{Checkpoint, Pool, Sleep};
 pub use raw::{Raw, RawBlock};
+pub use registration::{Chunks, Registration};
 pub use routing::{PoolName, PoolRouter};
+pub use sharing::{ImportCounts, Imported, ShareHandle, SharingError};
 pub use sizes::Sizes;
 pub use snapshot::{ArenaSnapshot, Snapshot, Span, SpanState};
 pub use stats::{Metric, Stats, Usage, Work};

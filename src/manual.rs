@@ -13,5 +13,8 @@ struct Cudarc;
 #[doc = include_str!("../docs/pools.md")]
 struct Pools;
 
+#[doc = include_str!("../docs/sharing.md")]
+struct Sharing;
+
 #[doc = include_str!("../docs/streams.md")]
 struct Streams;

@@ -33,6 +33,9 @@
 // unmapped, only after all work that could have used it, declared or not.
 #define VMHEAP_PYTORCH_SEMANTICS 4
 
+// How many bytes a `vmheap_share_handle` has.
+#define VMHEAP_SHARE_HANDLE_SIZE 128
+
 // Rises by one with each release that adds to this interface.
 #define VMHEAP_API_VERSION 2
 
@@ -66,6 +69,8 @@ enum vmheap_status
   VMHEAP_IO_ERROR = 10,
   // A bug in vmheap. A heap that met it in the middle of a change refuses all later calls.
   VMHEAP_INTERNAL_ERROR = 11,
+  // A block could not be exported or imported, as when the other process is gone. The message says why.
+  VMHEAP_SHARING_ERROR = 12,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -144,6 +149,9 @@ typedef struct vmheap_guard vmheap_guard;
 // The memory of one device.
 typedef struct vmheap_heap vmheap_heap;
 
+// Another process's block, mapped into this one. It stays valid whatever becomes of the block or the exporter.
+typedef struct vmheap_imported vmheap_imported;
+
 // Keeps a function listening.
 typedef struct vmheap_listener vmheap_listener;
 
@@ -152,6 +160,9 @@ typedef struct vmheap_pool vmheap_pool;
 
 // Writes a heap's calls to a file that `vmheap replay` can run.
 typedef struct vmheap_recorder vmheap_recorder;
+
+// Keeps the same physical memory behind some bytes of a block.
+typedef struct vmheap_registration vmheap_registration;
 
 // A queue of device work. Make one for each CUDA stream; any heap may be given it.
 typedef struct vmheap_stream vmheap_stream;
@@ -268,6 +279,16 @@ typedef struct vmheap_options {
   uint64_t features;
 } vmheap_options;
 
+// The chunks under a registration. They lie side by side, and each is one physical allocation of the driver's.
+typedef struct vmheap_chunks {
+  // Where the first begins, which is at or below the registered bytes.
+  uint64_t address;
+  // The size of each.
+  uint64_t chunk_size;
+  // How many there are.
+  uint64_t count;
+} vmheap_chunks;
+
 // What a framework calls a pool. All zeros is the default pool.
 typedef struct vmheap_pool_name {
   // The first half.
@@ -286,6 +307,21 @@ typedef struct vmheap_filter {
   // Passed to both.
   void *context;
 } vmheap_filter;
+
+// What another process needs to import a block. Send it the bytes by any means. They are a secret: any process
+// of the same user that has them can read and write the block.
+typedef struct vmheap_share_handle {
+  // Equal exactly for the same export of the same block.
+  uint8_t bytes[VMHEAP_SHARE_HANDLE_SIZE];
+} vmheap_share_handle;
+
+// The imports of one export. Each call of `vmheap_import` counts once.
+typedef struct vmheap_import_counts {
+  // Those that other processes hold now.
+  uint64_t open;
+  // Those, in all, whose process ended without closing them.
+  uint64_t abandoned;
+} vmheap_import_counts;
 
 // A run of bytes in one state. It is valid only during the call that it is passed to.
 typedef struct vmheap_span {
@@ -648,6 +684,36 @@ vmheap_status vmheap_recorder_path(struct vmheap_recorder *recorder, const char 
 // Ends the recording, and fails if something cut it short. Either way the handle is gone.
 vmheap_status vmheap_recorder_finish(struct vmheap_recorder *recorder);
 
+// Registers `size` bytes from `pointer`, anywhere within one live pointer or block. Call it before NCCL or a
+// network card registers them.
+//
+// Until the registration is destroyed the block is not moved, its pool refuses to sleep, and its chunks are neither
+// remapped nor given back. If the block is freed meanwhile, its memory goes to nobody.
+vmheap_status vmheap_register(struct vmheap_heap *heap,
+                              void *pointer,
+                              uint64_t size,
+                              struct vmheap_registration **registration);
+
+// `vmheap_register` on whichever shared heap has the bytes.
+vmheap_status vmheap_device_register(void *pointer, uint64_t size, struct vmheap_registration **registration);
+
+// The chunks that the registered bytes touch.
+//
+// # Safety
+// `chunks` has `chunks_size` bytes.
+vmheap_status vmheap_registration_chunks(struct vmheap_registration *registration,
+                                         struct vmheap_chunks *chunks,
+                                         size_t chunks_size);
+
+// A new file descriptor for one of those chunks, as `cuMemImportFromShareableHandle` takes it, which the caller
+// closes. It is for a program that does not use vmheap. Keep the registration until that program has finished.
+vmheap_status vmheap_registration_export_chunk(struct vmheap_registration *registration,
+                                               uint64_t index,
+                                               int *descriptor);
+
+// Withdraws the registration. Call it after NCCL or the network card has deregistered the bytes.
+vmheap_status vmheap_registration_destroy(struct vmheap_registration *registration);
+
 // Adds a user to a named pool, which is made if it has none.
 vmheap_status vmheap_device_pool_acquire(uint32_t device, struct vmheap_pool_name name);
 
@@ -710,6 +776,84 @@ vmheap_status vmheap_device_is_capturing(uint32_t device, bool *is_capturing);
 // Trims one pool, also after its last user has left. For the default pool's name it trims the whole heap,
 // and what failed captures have left. `released` is in bytes.
 vmheap_status vmheap_device_trim(uint32_t device, struct vmheap_pool_name name, uint64_t *released);
+
+// Lets processes of the same user that are given the handle import a live pointer, until that is freed or the
+// export is withdrawn. Exporting it again meanwhile gives equal bytes.
+//
+// It first waits for the work on the pointer's own stream and on those recorded on it, unless the heap has
+// `VMHEAP_PYTORCH_SEMANTICS`. The pointer may be freed while another process still uses it: its memory is reused
+// once that process has closed the import, or has died.
+vmheap_status vmheap_export(struct vmheap_heap *heap,
+                            void *pointer,
+                            struct vmheap_share_handle *handle);
+
+// `vmheap_export` for a block.
+vmheap_status vmheap_block_export(struct vmheap_block *block, struct vmheap_share_handle *handle);
+
+// `vmheap_export` on whichever shared heap has the pointer.
+vmheap_status vmheap_device_export(void *pointer, struct vmheap_share_handle *handle);
+
+// Makes a pointer's handle useless for good, if it has one. Imports that have been made stay valid.
+vmheap_status vmheap_withdraw_export(struct vmheap_heap *heap, void *pointer);
+
+// `vmheap_withdraw_export` for a block.
+vmheap_status vmheap_block_withdraw_export(struct vmheap_block *block);
+
+// `vmheap_withdraw_export` on whichever shared heap has the pointer.
+vmheap_status vmheap_device_withdraw_export(void *pointer);
+
+// What has become of the imports of an exported pointer.
+//
+// # Safety
+// `counts` has `counts_size` bytes.
+vmheap_status vmheap_get_import_counts(struct vmheap_heap *heap,
+                                       void *pointer,
+                                       struct vmheap_import_counts *counts,
+                                       size_t counts_size);
+
+// `vmheap_get_import_counts` for a block.
+//
+// # Safety
+// `counts` has `counts_size` bytes.
+vmheap_status vmheap_block_import_counts(struct vmheap_block *block,
+                                         struct vmheap_import_counts *counts,
+                                         size_t counts_size);
+
+// `vmheap_get_import_counts` on whichever shared heap has the pointer.
+//
+// # Safety
+// `counts` has `counts_size` bytes.
+vmheap_status vmheap_device_import_counts(void *pointer,
+                                          struct vmheap_import_counts *counts,
+                                          size_t counts_size);
+
+// The number that this process has for the GPU that an exported block is on. The exporter may know it by another.
+//
+// # Safety
+// `handle` has `handle_size` bytes.
+vmheap_status vmheap_share_handle_device(const void *handle,
+                                         size_t handle_size,
+                                         uint32_t *device);
+
+// Maps the block of a `vmheap_share_handle`'s bytes for the heap's device. The block is on that device, or on one
+// to which it has peer access. It takes none of the heap's capacity. The exporter must be alive.
+//
+// # Safety
+// `handle` has `handle_size` bytes.
+vmheap_status vmheap_import(struct vmheap_heap *heap,
+                            const void *handle,
+                            size_t handle_size,
+                            struct vmheap_imported **imported);
+
+// The block's first byte in this process.
+vmheap_status vmheap_imported_pointer(struct vmheap_imported *imported, void **pointer);
+
+// The size that the block was allocated with.
+vmheap_status vmheap_imported_size(struct vmheap_imported *imported, uint64_t *size);
+
+// Waits for all work on the device, unmaps the block and tells the exporter. During a capture that is put off
+// until the heap's next import, close or trim.
+vmheap_status vmheap_imported_close(struct vmheap_imported *imported);
 
 // Calls `visit` with the spans of one moment, each arena's in address order. It may call the library.
 vmheap_status vmheap_visit_spans(struct vmheap_heap *heap, void (*visit)(const struct vmheap_span *span,

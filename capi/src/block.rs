@@ -15,7 +15,7 @@ use crate::stream::{STREAMS, vmheap_stream};
 /// Unlike an address, a handle is never used again, so a second free is always caught.
 pub struct vmheap_block;
 
-static BLOCKS: Table<vmheap_block, Block> = Table::new(Kind::Block);
+pub(crate) static BLOCKS: Table<vmheap_block, Block> = Table::new(Kind::Block);
 
 /// Allocates a block. Size 0 gives a handle too, whose pointer is null.
 #[unsafe(no_mangle)]

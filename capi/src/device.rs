@@ -110,7 +110,10 @@ fn owner_hint(address: u64) -> &'static AtomicU8 {
 
 /// Makes a call about a pointer on the heap that has it. The others answer `UnknownAddress`.
 #[inline(always)]
-fn with_owner<T>(pointer: *const c_void, call: impl Fn(&SharedHeap, u64) -> vmheap::Result<T>) -> Result<T> {
+pub(crate) fn with_owner<T>(
+    pointer: *const c_void,
+    call: impl Fn(&SharedHeap, u64) -> vmheap::Result<T>,
+) -> Result<T> {
     let address = address_of(pointer)?;
     if let Some(hinted) = DEVICES[usize::from(owner_hint(address).load(Relaxed))].get() {
         match call(hinted, address) {

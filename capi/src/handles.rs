@@ -54,6 +54,8 @@ pub(crate) enum Kind {
     Guard,
     Listener,
     Recorder,
+    Import,
+    Registration,
 }
 
 /// The objects of type `T`, which C knows as pointers to `C`.

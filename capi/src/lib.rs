@@ -13,6 +13,7 @@
 //! | a heap and its memory | `stream`, `heap`, `memory`, `block`, `pool`, `graph` |
 //! | watching and making room | `stats`, `spans`, `events`, `recorder`, `compaction` |
 //! | the heaps that frameworks share | `device`, `routing` |
+//! | other processes and network cards | `sharing`, `registration` |
 
 #![allow(non_camel_case_types, reason = "the types have their C names")]
 
@@ -27,7 +28,9 @@ mod heap;
 mod memory;
 mod pool;
 mod recorder;
+mod registration;
 mod routing;
+mod sharing;
 mod spans;
 mod stats;
 mod status;

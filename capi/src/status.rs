@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use vmheap::Error;
+use vmheap::{Error, SharingError};
 use vmheap_trace::RecordError;
 
 use self::vmheap_status::*;
@@ -38,6 +38,8 @@ pub enum vmheap_status {
     VMHEAP_IO_ERROR = 10,
     /// A bug in vmheap. A heap that met it in the middle of a change refuses all later calls.
     VMHEAP_INTERNAL_ERROR = 11,
+    /// A block could not be exported or imported, as when the other process is gone. The message says why.
+    VMHEAP_SHARING_ERROR = 12,
 }
 
 #[derive(Debug)]
@@ -90,6 +92,8 @@ impl From<Error> for Failure {
             Error::ContextLost(_) => VMHEAP_CONTEXT_LOST,
             Error::CaptureOpen(_) | Error::PoolAsleep | Error::Forked => VMHEAP_WRONG_STATE,
             Error::Corrupt(_) | Error::Poisoned => VMHEAP_INTERNAL_ERROR,
+            Error::Sharing(SharingError::MalformedHandle(_)) => VMHEAP_INVALID_ARGUMENT,
+            Error::Sharing(_) => VMHEAP_SHARING_ERROR,
             Error::UnknownAddress(address) => {
                 let reason = "it was freed already, or is foreign";
                 let message = format!("{address:#x} starts no live block of this heap: {reason}");

@@ -69,6 +69,11 @@ fn frameworks_share_one_heap_on_each_gpu() {
 }
 
 #[test]
+fn two_processes_share_blocks() {
+    output_with(&compile("tests/sharing.c"), &[], ("STRICT_CUDA_DEVICES", "2"));
+}
+
+#[test]
 fn nothing_that_was_released_has_changed() {
     output_of(&compile("tests/abi.c"), &[]);
 }

@@ -267,6 +267,11 @@ impl Arena {
         self.refs.iter().any(|(_, refs)| refs.pins > 0)
     }
 
+    /// Whether any block in it, live or freed, is registered.
+    pub fn has_registrations(&self) -> bool {
+        self.refs.iter().any(|(_, refs)| refs.registrations > 0)
+    }
+
     pub(crate) fn has_movable_blocks(&self) -> bool {
         self.live.movable_blocks > 0
     }

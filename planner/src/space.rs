@@ -396,10 +396,17 @@ impl Space {
         self.reuse_if_ready(block);
     }
 
-    /// Counts one more, or one fewer, graph that knows the block's address.
+    /// Counts one more, or one fewer, graph or export that knows the block's address.
     pub fn set_held(&mut self, block: BlockId, held: bool) {
         let refs = self.refs_mut(block);
         refs.holds = if held { refs.holds + 1 } else { refs.holds - 1 };
+        self.reuse_if_ready(block);
+    }
+
+    /// Counts one more, or one fewer, registration: somebody who knows the block's physical memory.
+    pub fn set_registered(&mut self, block: BlockId, registered: bool) {
+        let refs = self.refs_mut(block);
+        refs.registrations = if registered { refs.registrations + 1 } else { refs.registrations - 1 };
         self.reuse_if_ready(block);
     }
 

@@ -1,6 +1,7 @@
 //! The `FLAGS_*` variables: one table, from which they are read and listed.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::{Config, GIB, MIB, Prices};
 use crate::error::ConfigError;
@@ -15,6 +16,7 @@ const BOOLEAN: &str = "1 or 0, true or false, on or off, yes or no";
 const GIBIBYTES: &str = "a number of GiB, 0 or more, such as 70 or 0.5";
 const MEBIBYTES: &str = "a whole number of MiB, 0 or more, written without a unit";
 const RATIO: &str = "a number, 0 or more, such as 0.005";
+const SECONDS: &str = "a number of seconds above 0, such as 30 or 0.5";
 const PRICE_LIST: &str = "a list of times in microseconds, each 0 or more, such as create=20,map=72,unmap=38,release=30,copy=3,copy_per_gib=800";
 
 /// Paddle's allocator flags that vmheap does not have. Whoever sets one expects an effect.
@@ -105,6 +107,9 @@ const FLAGS: &[Flag] = &[
     flag!(PRE_ALLOC, pre_alloc, MEBIBYTES, mebibytes, show_mib),
     flag!(PRICES, prices, PRICE_LIST, prices, |it: Prices| Value::Text(it.to_string())),
     flag!("FLAGS_vmm_record_dir", record_dir, "a folder", |it: &str| Some(Some(it.into())), show_path),
+    flag!("FLAGS_vmm_exportable", exportable, BOOLEAN, boolean, Value::Bool),
+    flag!("FLAGS_vmm_share_dir", share_dir, "a folder", |it: &str| Some(Some(it.into())), show_path),
+    flag!("FLAGS_vmm_share_timeout_in_s", share_timeout, SECONDS, seconds, show_seconds),
 ];
 
 fn boolean(text: &str) -> Option<bool> {
@@ -131,6 +136,10 @@ fn mebibytes(text: &str) -> Option<u64> {
     text.parse::<u64>().ok()?.checked_mul(MIB)
 }
 
+fn seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(number(text)?).ok().filter(|time| !time.is_zero())
+}
+
 fn limit(text: &str) -> Option<Option<u64>> {
     mebibytes(text).map(|bytes| (bytes > 0).then_some(bytes))
 }
@@ -150,6 +159,10 @@ fn show_gib(bytes: Option<u64>) -> Value {
 
 fn show_mib(bytes: u64) -> Value {
     Value::Number(bytes as f64 / MIB as f64)
+}
+
+fn show_seconds(time: Duration) -> Value {
+    Value::Number(time.as_secs_f64())
 }
 
 fn show_path(path: Option<std::path::PathBuf>) -> Value {

@@ -115,6 +115,11 @@ impl AddressRanges {
         self.handles.iter().flatten().count() as u64
     }
 
+    /// The handle of a chunk that exists on the device.
+    pub(crate) fn handle(&self, chunk: ChunkId) -> Handle {
+        self.handles[chunk.index()].expect("a chunk is created before it is used")
+    }
+
     pub(crate) fn create(
         &mut self,
         driver: &dyn Driver,
@@ -156,9 +161,7 @@ impl AddressRanges {
         chunks: &[ChunkId],
         chunk_size: Bytes,
     ) -> Result<(), DriverError> {
-        let handle_of =
-            |chunk: &ChunkId| self.handles[chunk.index()].expect("a chunk is created before it is mapped");
-        let handles: SmallVec<[Handle; 16]> = chunks.iter().map(handle_of).collect();
+        let handles: SmallVec<[Handle; 16]> = chunks.iter().map(|&chunk| self.handle(chunk)).collect();
         // SAFETY: the handles are live, and the caller vouches for the rest.
         unsafe { driver.map(self.address_of(first.start(chunk_size)), chunk_size, &handles) }
     }

@@ -3,11 +3,13 @@
 mod api;
 mod chunks;
 mod context;
+mod factory;
 mod queue;
+mod share;
 
 use std::ffi::c_uint;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::CUdevice;
 use parking_lot::Mutex;
@@ -15,19 +17,22 @@ use parking_lot::Mutex;
 use self::api::{Api, call};
 use self::chunks::ChunkKind;
 use self::context::{Context, find_device};
+use self::factory::ChunkFactory;
 pub(crate) use self::queue::{Event, Queue};
+pub(crate) use self::share::ordinal_of;
+use super::share::Share;
 use super::{Address, Driver, Handle, retry};
 use crate::device::{Backend, Device};
 use crate::error::{DriverError, Error, Unavailable};
 
 const ATTRIBUTE_VMM_SUPPORTED: c_uint = 102;
+const ATTRIBUTE_POSIX_FD_EXPORT: c_uint = 103;
 const ATTRIBUTE_RDMA_WITH_VMM: c_uint = 110;
 
 pub(crate) struct Cuda {
     context: Arc<Context>,
     device: Device,
-    /// Whether chunks get the RDMA flag. Unset until a trial has shown whether it works.
-    rdma: OnceLock<bool>,
+    factory: ChunkFactory,
     has_context_events: AtomicBool,
     /// The devices that may use a mapping, ours first.
     readers: Mutex<Vec<CUdevice>>,
@@ -40,6 +45,14 @@ fn memory_info(api: &Api) -> Result<(u64, u64), DriverError> {
     Ok((free as u64, total as u64))
 }
 
+/// Whether `device` can use the memory of `owner`.
+fn can_access(api: &Api, device: CUdevice, owner: CUdevice) -> Result<bool, DriverError> {
+    let mut reachable = 0;
+    // SAFETY: it writes one integer.
+    unsafe { call!(api, cuDeviceCanAccessPeer(&mut reachable, device, owner)) }?;
+    Ok(reachable != 0)
+}
+
 fn on_gpu(queue: &super::Queue) -> Result<&Queue, DriverError> {
     match queue {
         super::Queue::Cuda(queue) => Ok(queue),
@@ -48,8 +61,8 @@ fn on_gpu(queue: &super::Queue) -> Result<&Queue, DriverError> {
 }
 
 impl Cuda {
-    /// The device that `queue` belongs to.
-    pub(crate) fn new(queue: &super::Queue) -> Result<Self, Error> {
+    /// The device that `queue` belongs to. Its chunks are `exportable` if that is asked for and works.
+    pub(crate) fn new(queue: &super::Queue, exportable: bool) -> Result<Self, Error> {
         let context = on_gpu(queue).map_err(|_| Error::ForeignStream)?.context.clone();
         let has = |attribute| {
             let mut value = 0;
@@ -60,43 +73,21 @@ impl Cuda {
         if !has(ATTRIBUTE_VMM_SUPPORTED)? {
             return Err(Unavailable::NoVmm { ordinal: context.ordinal }.into());
         }
-        let kind = ChunkKind { device: context.device, rdma: has(ATTRIBUTE_RDMA_WITH_VMM)? };
-        let (granularity, (_, total_bytes)) =
-            context.enter(|api| Ok((kind.granularity(api)?, memory_info(api)?)))?;
-        let cuda = Self {
+        let wanted = ChunkKind {
+            device: context.device,
+            rdma: has(ATTRIBUTE_RDMA_WITH_VMM)?,
+            exportable: exportable && has(ATTRIBUTE_POSIX_FD_EXPORT)?,
+        };
+        let ((_, total_bytes), factory) =
+            context.enter(|api| Ok((memory_info(api)?, ChunkFactory::new(api, wanted)?)))?;
+        let granularity = factory.granularity();
+        Ok(Self {
             device: Device { backend: Backend::Cuda, ordinal: context.ordinal, total_bytes, granularity },
-            rdma: if kind.rdma { OnceLock::new() } else { OnceLock::from(false) },
+            factory,
             has_context_events: context.api.has_context_events()?.into(),
             readers: Mutex::new(vec![context.device]),
             context,
-        };
-        // The trial needs some memory and addresses, so it is best made before the heap takes them.
-        cuda.context.enter(|api| Ok(cuda.chunk_kind(api)))?;
-        if kind.rdma && cuda.rdma.get() == Some(&false) {
-            tracing::warn!("the GPUDirect RDMA flag does not work on this GPU, so its chunks go without");
-        }
-        Ok(cuda)
-    }
-
-    /// What to create chunks as. The context must be current.
-    ///
-    /// Some systems, WSL 2 among them, say that they allow the RDMA flag and then refuse access to a chunk
-    /// that has it. So the flag is used only once a trial chunk has worked. If the trial shows nothing, as on
-    /// a full device, this chunk goes without the flag and the next one tries again.
-    fn chunk_kind(&self, api: &Api) -> ChunkKind {
-        let kind = |rdma| ChunkKind { device: self.context.device, rdma };
-        if self.rdma.get().is_none() {
-            match kind(true).try_out(api, self.device.granularity) {
-                Ok(()) => _ = self.rdma.set(true),
-                Err(error) if error.is_out_of_memory() => {}
-                Err(_) => {
-                    if kind(false).try_out(api, self.device.granularity).is_ok() {
-                        _ = self.rdma.set(false);
-                    }
-                }
-            }
-        }
-        kind(self.rdma.get() == Some(&true))
+        })
     }
 
     /// Queues a copy between the device and pageable host memory, and waits for it.
@@ -164,7 +155,7 @@ impl Driver for Cuda {
     }
 
     fn create(&self, size: u64) -> Result<Handle, DriverError> {
-        self.context.enter(|api| self.chunk_kind(api).create(api, size))
+        self.context.enter(|api| self.factory.create(api, size))
     }
 
     unsafe fn release(&self, chunk: Handle, _: u64) -> Result<(), DriverError> {
@@ -185,13 +176,11 @@ impl Driver for Cuda {
 
     fn add_peer(&self, peer: u32, mappings: &[(Address, u64)]) -> Result<(), Error> {
         let api = self.context.api;
-        let (device, mut readers, mut reachable) = (find_device(api, peer)?, self.readers.lock(), 0);
+        let (device, mut readers) = (find_device(api, peer)?, self.readers.lock());
         if readers.contains(&device) {
             return Ok(());
         }
-        // SAFETY: it writes one integer.
-        unsafe { call!(api, cuDeviceCanAccessPeer(&mut reachable, device, self.context.device)) }?;
-        if reachable == 0 {
+        if !can_access(api, device, self.context.device)? {
             return Err(Error::InvalidArgument(format!(
                 "device {peer} cannot access device {}",
                 self.device.ordinal
@@ -202,6 +191,10 @@ impl Driver for Cuda {
         })?;
         readers.push(device);
         Ok(())
+    }
+
+    fn share(&self) -> Option<&dyn Share> {
+        Some(self)
     }
 
     unsafe fn copy(

@@ -3,19 +3,21 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create};
-use rustix::io::Errno;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use super::model::Queues;
+use super::share::{ChunkFile, DeviceUuid, Share};
 use super::{Address, Driver, Event, Handle, Queue};
 use crate::device::{Backend, Device};
 use crate::error::{DriverError, Error};
+use crate::sharing::SharingError;
 
 pub(crate) struct Host {
     device: Device,
@@ -35,7 +37,9 @@ struct FileRanges {
 fn failure(call: &'static str) -> impl Fn(Errno) -> DriverError {
     move |errno| {
         let hint = match (call, errno) {
-            ("memfd_create", Errno::MFILE | Errno::NFILE) => "; raise the limit on open files (ulimit -n)",
+            ("memfd_create" | "dup", Errno::MFILE | Errno::NFILE) => {
+                "; raise the limit on open files (ulimit -n)"
+            }
             ("mmap", Errno::NOMEM) => "; raise vm.max_map_count or the address space limit (ulimit -v)",
             ("ftruncate", Errno::FBIG) => "; host memory is a file, so raise its size limit (ulimit -f)",
             _ => "",
@@ -65,18 +69,41 @@ impl Host {
         let device = Device::modelled(Backend::Host, total_bytes);
         Ok(Self { device, queues: Queues::default(), file, ranges: Mutex::default() })
     }
+}
 
-    /// # Safety
-    /// The range is reserved and unmapped. After a failure it may be mapped all the same.
-    unsafe fn map_one(&self, address: Address, size: u64, chunk: Handle) -> Result<(), DriverError> {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: the caller says that the range is reserved and unmapped, so `FIXED` replaces nothing in use.
-        let start = unsafe { mmap(pointer(address), size as usize, access, flags, &self.file, chunk.0) };
-        start.map_err(failure("mmap"))?.expose_provenance();
-        // A shared mapping would let a forked child write to its parent's blocks.
-        // SAFETY: the advice concerns only the mapping just made.
-        unsafe { madvise(pointer(address), size as usize, Advice::LinuxDontFork) }.map_err(failure("madvise"))
+/// # Safety
+/// The range is reserved and unmapped. After a failure it may be mapped all the same.
+unsafe fn map_one(address: Address, size: u64, chunk: &ChunkFile<BorrowedFd>) -> Result<(), DriverError> {
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+    // SAFETY: the caller says that the range is reserved and unmapped, so `FIXED` replaces nothing in use.
+    let start = unsafe { mmap(pointer(address), size as usize, access, flags, chunk.file, chunk.offset) };
+    start.map_err(failure("mmap"))?.expose_provenance();
+    // A shared mapping would let a forked child write to its parent's blocks.
+    // SAFETY: the advice concerns only the mapping just made.
+    unsafe { madvise(pointer(address), size as usize, Advice::LinuxDontFork) }.map_err(failure("madvise"))
+}
+
+/// Maps `chunks` side by side: all of them, or none.
+///
+/// # Safety
+/// The range is reserved and unmapped.
+unsafe fn map_all(
+    address: Address,
+    chunk_size: u64,
+    chunks: &[ChunkFile<BorrowedFd>],
+) -> Result<(), DriverError> {
+    let mut size = 0;
+    for chunk in chunks {
+        // SAFETY: the caller says that the range is reserved and unmapped.
+        let mapped = unsafe { map_one(address + size, chunk_size, chunk) };
+        size += chunk_size;
+        if mapped.is_err() {
+            // SAFETY: nobody has been given these addresses yet.
+            let _ = unsafe { map_nothing(Some(address), size) };
+            return mapped;
+        }
     }
+    Ok(())
 }
 
 impl Driver for Host {
@@ -127,23 +154,19 @@ impl Driver for Host {
     }
 
     unsafe fn map(&self, address: Address, chunk_size: u64, chunks: &[Handle]) -> Result<(), DriverError> {
-        let mut size = 0;
-        for &chunk in chunks {
-            // SAFETY: the caller says that the range is reserved and unmapped.
-            let mapped = unsafe { self.map_one(address + size, chunk_size, chunk) };
-            size += chunk_size;
-            if mapped.is_err() {
-                // SAFETY: nobody has been given these addresses yet.
-                let _ = unsafe { self.unmap(address, size) };
-                return mapped;
-            }
-        }
-        Ok(())
+        let files: Vec<_> =
+            chunks.iter().map(|chunk| ChunkFile { file: self.file.as_fd(), offset: chunk.0 }).collect();
+        // SAFETY: the caller says that the range is reserved and unmapped.
+        unsafe { map_all(address, chunk_size, &files) }
     }
 
     unsafe fn unmap(&self, address: Address, size: u64) -> Result<(), DriverError> {
         // SAFETY: the caller says that these are our mappings and that nothing uses them.
         unsafe { map_nothing(Some(address), size) }.map(drop)
+    }
+
+    fn share(&self) -> Option<&dyn Share> {
+        Some(self)
     }
 
     unsafe fn copy(&self, to: Address, from: Address, size: u64, queue: &Queue) -> Result<(), DriverError> {
@@ -163,5 +186,33 @@ impl Driver for Host {
         // SAFETY: the caller says that the range is mapped and not otherwise in use.
         unsafe { ptr::copy(bytes.as_ptr(), pointer(to).cast(), bytes.len()) };
         Ok(())
+    }
+}
+
+impl Share for Host {
+    fn uuid(&self) -> Result<DeviceUuid, DriverError> {
+        Ok(DeviceUuid::HOST)
+    }
+
+    fn ensure_exportable(&self, _: &[Handle]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    unsafe fn export(&self, chunk: Handle) -> Result<ChunkFile<OwnedFd>, DriverError> {
+        Ok(ChunkFile { file: fcntl_dupfd_cloexec(&self.file, 0).map_err(failure("dup"))?, offset: chunk.0 })
+    }
+
+    fn ensure_reachable(&self, _: DeviceUuid) -> Result<(), Error> {
+        Err(SharingError::Unreachable("it is on a GPU, and the importing heap is a host heap").into())
+    }
+
+    unsafe fn map_imported(
+        &self,
+        address: Address,
+        chunk_size: u64,
+        chunks: &[ChunkFile<BorrowedFd>],
+    ) -> Result<(), DriverError> {
+        // SAFETY: the caller says that the range is reserved and unmapped.
+        unsafe { map_all(address, chunk_size, chunks) }
     }
 }

@@ -21,7 +21,7 @@ use super::journal::{Journal, Subject, block_number};
 use super::streams::Streams;
 use crate::driver::address_budget::{AddressBudget, Demand};
 use crate::driver::address_range::{AddressRanges, DeviceBytes, Reservation};
-use crate::driver::{Address, Driver, retry};
+use crate::driver::{Address, Driver, Handle, retry};
 use crate::error::{DriverError, Error, Result};
 use crate::event::EventKind;
 
@@ -55,6 +55,12 @@ impl Executor {
 
     pub(super) fn bytes_at(&self, arena: ArenaId, extent: Extent) -> DeviceBytes {
         DeviceBytes { address: self.address_of(arena, extent.start), size: extent.size() }
+    }
+
+    /// The handles of the chunks at some mapped slots.
+    pub(super) fn handles_at(&self, arena: ArenaId, slots: Slots, space: &Space) -> Vec<Handle> {
+        let chunk_at = |slot| space.arena(arena).backing(slot).chunk().expect("the slot is mapped");
+        slots.iter().map(|slot| self.ranges[arena.index()].handle(chunk_at(slot))).collect()
     }
 
     /// How many of an arena's chunks exist on the device.

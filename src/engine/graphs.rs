@@ -86,6 +86,7 @@ pub(crate) fn end_capture(engine: &Engine, graph: GraphId) {
             state.wait_for_unfenced_work()?;
             Ok(state.poll(Poll::All)?)
         });
+        engine.importer.finish_closing(engine);
     }
 }
 

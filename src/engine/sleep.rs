@@ -38,6 +38,13 @@ pub(crate) fn sleep(engine: &Engine, pool: PoolId, saves_contents: bool) -> Resu
             )
             .into());
         }
+        if pool.arenas().iter().any(|&id| state.space.arena(id).has_registrations()) {
+            return Err(Error::InvalidArgument(
+                "a pool cannot sleep while one of its blocks is registered, or imported by another process"
+                    .into(),
+            )
+            .into());
+        }
         state.pools.set_state(pool, PoolState::Draining, &mut state.space);
         state.captures.hold_off();
         Ok(true)

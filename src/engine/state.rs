@@ -22,6 +22,7 @@ use super::executor::{Executor, Parts};
 use super::journal::{Journal, Subject, block_number};
 use super::pools::Pools;
 use super::raw_blocks::RawBlocks;
+use super::registrations::Exports;
 use super::restrictions::{Restrictions, Urgency};
 use super::streams::{DEFAULT_STREAM, Poll, Role, Streams};
 use super::wait::{Attempt, Wait};
@@ -66,6 +67,7 @@ pub(crate) struct State {
     pub(super) pools: Pools,
     pub(super) executor: Executor,
     pub(super) raw_blocks: RawBlocks,
+    pub(super) exports: Exports,
     pub(crate) journal: Journal,
     /// Where `compact_for` made room for a batch that best fit would not find.
     pub(super) prepared_batch: Option<PreparedBatch>,
@@ -102,6 +104,7 @@ impl State {
             pools: Pools::new(),
             executor: Executor::new(driver.clone(), rules.capacity),
             raw_blocks: RawBlocks::default(),
+            exports: Exports::default(),
             journal: Journal::new(counters.clone(), driver.device().ordinal),
             prepared_batch: None,
             device_is_nearly_full: false,
@@ -321,6 +324,8 @@ impl State {
             for stream in recorded {
                 self.fence_if_needed(stream);
             }
+            // An exported block always comes here, since its export holds it.
+            self.exports.remove(block, &mut self.space);
         } else {
             self.count_as_reusable(freed);
         }

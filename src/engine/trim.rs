@@ -29,6 +29,7 @@ pub(crate) enum Pools {
 
 /// Gives back every wholly free chunk, and returns how many bytes that was.
 pub(crate) fn trim(engine: &Engine, pools: Pools) -> Result<Bytes> {
+    engine.importer.finish_closing(engine);
     engine.run(|state| {
         if let Some(pool) = find(state, pools) {
             state.report(EventKind::Trim, pool, None);

@@ -196,7 +196,7 @@ fn exactly_the_codes_that_need_a_restart_lose_the_heap() {
         let gpu = Gpu::new();
         let (heap, _) = heap_of(8);
         drop(heap.alloc(CHUNK).unwrap());
-        gpu.fail_nth("cuMemCreate", 1, code);
+        gpu.fail_nth("cuMemMap", 1, code);
         let (first, second) = (heap.alloc(4 * CHUNK), heap.alloc(CHUNK));
         if fatal.contains(&code) {
             for result in [first, second] {

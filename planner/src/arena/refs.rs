@@ -39,8 +39,10 @@ pub struct BlockRefs {
     pub uses: SmallVec<[Use; 2]>,
     /// Guards that know its address.
     pub pins: u32,
-    /// Graphs that know its address.
+    /// Graphs and exports that know its address.
     pub holds: u32,
+    /// Network cards, libraries and other processes that know its physical memory.
+    pub registrations: u32,
 }
 
 impl BlockRefs {
@@ -64,7 +66,7 @@ impl BlockRefs {
 
     /// Whether work that the heap cannot wait for may yet use the block, even once it is freed.
     pub(crate) fn is_held(&self) -> bool {
-        self.pins > 0 || self.holds > 0
+        self.pins > 0 || self.holds > 0 || self.registrations > 0
     }
 
     /// Whether they keep a freed block from being reused.

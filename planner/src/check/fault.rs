@@ -32,6 +32,8 @@ pub enum Fault {
     TouchesUnmapped,
     #[error("it takes memory from an address that a graph needs")]
     DisturbsGraph,
+    #[error("it moves or takes a registered block, or gives its chunks another address or takes them away")]
+    DisturbsRegistration,
     #[error("it remaps, unmaps, waits, copies or takes another stream's bytes without permission")]
     NotPermitted,
     #[error("it sleeps or wakes in an arena that is open, or does anything else in one that is asleep")]

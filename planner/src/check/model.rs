@@ -43,6 +43,8 @@ pub(super) struct Model<'a> {
     frozen: bool,
     asleep: bool,
     has_pins: bool,
+    /// The bytes of registered blocks, live or freed.
+    registered: Ranges<()>,
     reserved: u64,
     /// By home slot, how much of its chunk is on the device. Only a sleeping arena has entries.
     presence: BTreeMap<Slot, Presence>,
@@ -89,6 +91,7 @@ impl<'a> Model<'a> {
             permissions: Permissions { remap: permissions.remap && space.rules().remap, ..permissions },
             asleep: arena.is_asleep(),
             has_pins: arena.has_pins(),
+            registered: Ranges::default(),
             reserved: space.reserved(),
             presence: BTreeMap::new(),
             vacated: BTreeSet::new(),
@@ -127,6 +130,9 @@ impl<'a> Model<'a> {
         for (id, span) in arena.spans() {
             let range = range_of(span.extent());
             let refs = arena.refs(span).cloned().unwrap_or_default();
+            if refs.registrations > 0 {
+                model.registered.set(range.clone(), ());
+            }
             let (tenant, own) = match span.state {
                 State::Unreserved | State::Gap => continue,
                 State::Free(mark) => (Tenant::Free(Some(mark.stream)), mark),
@@ -150,6 +156,7 @@ impl<'a> Model<'a> {
 
     pub(super) fn step(&mut self, step: &Step) -> Result<(), Fault> {
         self.ensure_allowed(step)?;
+        self.ensure_registrations_hold(step)?;
         match *step {
             Step::Create => {
                 self.reserve_chunk()?;
@@ -205,6 +212,25 @@ impl<'a> Model<'a> {
             Step::UnmapHome(_) | Step::ReleaseHome(_) | Step::CreateHome(_) | Step::MapHome(_)
         );
         ensure(sleeps_or_wakes == self.asleep, Fault::WrongSleepState)
+    }
+
+    /// Somebody outside the heap reaches a registered block through its physical memory. So the block stays where it is
+    /// and goes to nobody else, and each chunk that it touches stays at its home and gains no other address.
+    fn ensure_registrations_hold(&self, step: &Step) -> Result<(), Fault> {
+        let is_clear = |bytes: Range<u64>| self.registered.overlapping(bytes).is_empty();
+        let holds = match *step {
+            Step::Map { source: Some(slot), .. } | Step::UnmapHome(slot) | Step::ReleaseHome(slot) => {
+                is_clear(self.bytes(Slots::at(slot, 1)))
+            }
+            Step::Vacate(slots) | Step::Shift { from: slots, .. } => is_clear(self.bytes(slots)),
+            Step::Claim(extent) => is_clear(range_of(extent)),
+            Step::Move(motion) => is_clear(range_of(motion.from)) && is_clear(range_of(motion.destination())),
+            // These touch only stale slots and chunks that have no home, or bring back what another step has taken.
+            Step::Create | Step::Release | Step::Map { source: None, .. } | Step::Unmap(_) => true,
+            Step::Settle(_) | Step::CreateHome(_) | Step::MapHome(_) => true,
+            Step::Wait(_) | Step::ExpectGrowth(_) => true,
+        };
+        ensure(holds, Fault::DisturbsRegistration)
     }
 
     fn reserve_chunk(&mut self) -> Result<(), Fault> {

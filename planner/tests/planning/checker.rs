@@ -170,6 +170,34 @@ fn blocks_whose_address_is_known_stay() {
 }
 
 #[test]
+fn a_registered_block_keeps_its_physical_memory_even_once_it_is_freed() {
+    let unregistered = Books::drawn("F3 M2 F3 F4");
+    let (block, copy) = (unregistered.blocks[0], Step::Move(motion(&unregistered, 0, 0, 2)));
+    let mut registered = unregistered.clone();
+    registered.space.set_registered(block, true);
+    let shift = [alias(4, 0), alias(5, 1), Shift { from: slots(0, 2), to: Slot(4) }];
+    accepts(&unregistered, &[copy]);
+    accepts(&unregistered, &shift);
+    rejects(&registered, &[copy], Fault::DisturbsRegistration);
+    rejects(&registered, &shift[2..], Fault::DisturbsRegistration);
+
+    let (mut freed, mut withdrawn) = (registered.clone(), registered.clone());
+    freed.space.free(block);
+    withdrawn.space.free(block);
+    withdrawn.space.set_registered(block, false);
+    // The rest of its chunks, and the next chunk, are the heap's as before.
+    accepts(&freed, &[Claim(units(0, 3)), Claim(units(5, 3)), alias(4, 2), Vacate(slots(2, 1))]);
+    for step in [Claim(units(4, 1)), alias(4, 0), alias(4, 1), Vacate(slots(0, 1)), Vacate(slots(1, 2))] {
+        accepts(&withdrawn, &[step]);
+        rejects(&freed, &[step], Fault::DisturbsRegistration);
+    }
+    for books in [&mut registered, &mut freed] {
+        books.space.set_asleep(LARGE, true);
+        rejects(books, &[UnmapHome(Slot(1))], Fault::DisturbsRegistration);
+    }
+}
+
+#[test]
 fn copies_keep_contents() {
     let books = Books::drawn("F2 M5 F1");
     accepts(&books, &[Step::Move(motion(&books, 0, 0, 2))]);

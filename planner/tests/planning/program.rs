@@ -51,6 +51,7 @@ struct Program<'a> {
     blocks: Vec<BlockId>,
     pinned: Vec<BlockId>,
     held: Vec<BlockId>,
+    registered: Vec<BlockId>,
     fences: Vec<Mark>,
     totals: &'a mut Totals,
 }
@@ -66,9 +67,9 @@ pub fn run(shape: Shape, seed: u64, steps: u32, totals: &mut Totals) {
     for id in (0..4).map(ArenaId).filter(|_| shape.addresses > 0) {
         space.add_range(id, (shape.addresses * shape.rules.capacity / space.arena(id).chunk_size()) as u32);
     }
-    let (blocks, pinned, held, fences) = Default::default();
+    let (blocks, pinned, held, registered, fences) = Default::default();
     let mut program =
-        Program { shape, rng: Rng::with_seed(seed), books, blocks, pinned, held, fences, totals };
+        Program { shape, rng: Rng::with_seed(seed), books, blocks, pinned, held, registered, fences, totals };
     (0..steps).for_each(|_| program.step());
     program.finish();
 }
@@ -111,10 +112,19 @@ impl Program<'_> {
             91 => self.release(stream),
             92..94 => self.gather(stream),
             94..97 if self.shape.restricted => self.change_permissions(),
+            99 if self.shape.pools => self.register_or_withdraw(pinnable),
             94.. if self.shape.pools => self.use_pools(block),
             _ => {}
         }
         self.books.space.validate().unwrap();
+    }
+
+    fn register_or_withdraw(&mut self, block: Option<BlockId>) {
+        if self.rng.bool() {
+            self.registered.extend(block.inspect(|&block| self.books.space.set_registered(block, true)));
+        } else if let Some(block) = pick(&mut self.rng, &mut self.registered) {
+            self.books.space.set_registered(block, false);
+        }
     }
 
     fn change_permissions(&mut self) {
@@ -141,7 +151,8 @@ impl Program<'_> {
 
     /// As the heap does it: only chunks at their homes are left.
     fn sleep(&mut self) {
-        if SECOND_POOL.arenas().iter().any(|&id| self.books.space.arena(id).has_pins()) {
+        let arenas = SECOND_POOL.arenas().map(|id| self.books.space.arena(id));
+        if arenas.iter().any(|arena| arena.has_pins() || arena.has_registrations()) {
             return;
         }
         for id in SECOND_POOL.arenas() {
@@ -189,7 +200,10 @@ impl Program<'_> {
             (self.books.space.block(block).extent(), self.books.space.born(block).unwrap().stream);
         let freed = self.books.space.free(block);
         assert_eq!((freed.extent, freed.stream), (extent, stream));
-        assert!(freed.awaiting || !(self.pinned.contains(&block) || self.held.contains(&block)));
+        assert!(
+            freed.awaiting
+                || ![&self.pinned, &self.held, &self.registered].iter().any(|it| it.contains(&block))
+        );
         assert!(self.books.space.timeline().outstanding(stream).is_some());
     }
 
@@ -330,6 +344,7 @@ impl Program<'_> {
         self.books.permissions = Permissions::ALL;
         std::mem::take(&mut self.blocks).into_iter().for_each(|block| self.free(block));
         std::mem::take(&mut self.pinned).into_iter().for_each(|block| self.unpin(block, stream));
+        self.registered.iter().for_each(|&block| self.books.space.set_registered(block, false));
         self.held.iter().for_each(|&block| self.books.space.set_held(block, false));
         assert!(
             self.books.space.timeline().streams().all(|stream| !self

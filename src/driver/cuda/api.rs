@@ -47,6 +47,7 @@ impl Status {
             3 => "the driver is not initialised",
             101 => "no such device",
             201 => "invalid context",
+            304 => "a call to the operating system failed, as at the limit on open files (ulimit -n)",
             400 => "invalid handle",
             800 => "not permitted",
             801 => "not supported",
@@ -108,6 +109,7 @@ entry_points! {
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetAttribute(*mut c_int, c_uint, CUdevice);
+    cuDeviceGetUuid_v2(*mut [u8; 16], CUdevice);
     cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuDevicePrimaryCtxRelease_v2(CUdevice);
@@ -124,6 +126,8 @@ entry_points! {
     cuMemMap(CUdeviceptr, usize, usize, CUmemGenericAllocationHandle, u64);
     cuMemSetAccess(CUdeviceptr, usize, *const CUmemAccessDesc, usize);
     cuMemUnmap(CUdeviceptr, usize);
+    cuMemExportToShareableHandle(*mut c_int, CUmemGenericAllocationHandle, c_uint, u64);
+    cuMemImportFromShareableHandle(*mut CUmemGenericAllocationHandle, *mut c_void, c_uint);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);

@@ -14,18 +14,28 @@ use crate::error::DriverError;
 const GRANULARITY_MINIMUM: c_uint = 0;
 
 /// The properties that a chunk is created with.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct ChunkKind {
     pub(super) device: CUdevice,
     /// Whether network cards may reach it directly (GPUDirect RDMA).
     pub(super) rdma: bool,
+    /// Whether it can be exported as a file descriptor.
+    pub(super) exportable: bool,
 }
 
 impl ChunkKind {
+    /// The same, with none of the optional properties.
+    pub(super) fn plain(self) -> Self {
+        Self { rdma: false, exportable: false, ..self }
+    }
+
     fn properties(self) -> CUmemAllocationProp {
         CUmemAllocationProp {
             type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-            requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+            requestedHandleTypes: match self.exportable {
+                true => CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                false => CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+            },
             location: location(self.device),
             win32HandleMetaData: std::ptr::null_mut(),
             allocFlags: AllocationFlags {

@@ -3,16 +3,18 @@
 mod blocks;
 mod graphs;
 mod lanes;
+mod outsiders;
 
 use std::rc::Rc;
 
 use fastrand::Rng;
 use strict_gpu::Gpu;
-use vmheap::{Budget, Error, Heap, On, Pool, Sleep};
+use vmheap::{Budget, Error, Heap, On, Pool, SharingError, Sleep};
 
 use self::blocks::{Item, Loan};
 use self::graphs::Replayable;
 use self::lanes::{Kind, Lane};
+use self::outsiders::Outsider;
 use super::CHUNK;
 use crate::rig::{KIB, raw};
 
@@ -32,6 +34,9 @@ pub struct Program<'a> {
     graphs: Vec<Replayable>,
     /// Where graphs are launched. The heap does not know of it.
     launcher: strict_gpu::Stream,
+    outsiders: Vec<Outsider>,
+    /// Where they read. The heap does not know of it either.
+    outside: strict_gpu::Stream,
 }
 
 /// The result, unless the call failed in a way that a correct program can meet.
@@ -41,7 +46,10 @@ fn attempt<T>(result: vmheap::Result<T>) -> Option<T> {
         Ok(value) => Some(value),
         Err(Error::OutOfMemory(_) | Error::PoolAsleep | Error::CaptureOpen(_)) => None,
         Err(Error::Driver(error)) if matches!(error.code(), 2 | 999) => None,
-        Err(Error::InvalidArgument(why)) if why.contains("is pinned") => None,
+        Err(Error::InvalidArgument(why)) if why.contains("is pinned") || why.contains("is registered") => {
+            None
+        }
+        Err(Error::Sharing(SharingError::ExporterFailed(why))) if why.contains("code 999") => None,
         Err(error) => panic!("{error}"),
     }
 }
@@ -73,6 +81,8 @@ impl<'a> Program<'a> {
             graph_pools: [new_pool(), new_pool()],
             graphs: Vec::new(),
             launcher: gpu.stream(),
+            outsiders: Vec::new(),
+            outside: gpu.stream(),
         }
     }
 
@@ -106,6 +116,7 @@ impl<'a> Program<'a> {
             94 => drop(attempt(self.heap.trim())),
             95 => self.gpu.finish_all(),
             96 => drop(self.gpu.set_taken_by_others(self.random.u64(..3) * 2 * CHUNK)),
+            97 | 98 if self.random.bool() => self.admit_or_dismiss_outsider(),
             _ => self.gpu.finish(raw(&lane.stream)),
         }
     }
@@ -133,7 +144,11 @@ impl<'a> Program<'a> {
         while !self.graphs.is_empty() {
             self.drop_graph();
         }
+        while !self.outsiders.is_empty() {
+            self.dismiss_outsider();
+        }
         self.gpu.destroy_stream(self.launcher);
+        self.gpu.destroy_stream(self.outside);
     }
 
     fn size(&mut self) -> u64 {
