@@ -13,7 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class CargoHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         built = self._build()
-        for source in [built["libvmheap_c.so"], Path(self.root, "capi/include/vmheap.h")]:
+        for source in [built["libvmheap_c.so"], *Path(self.root, "capi/include").glob("vmheap.h*")]:
             if version == "editable":
                 link = Path(self.root, "python/vmheap", source.name)
                 link.unlink(missing_ok=True)

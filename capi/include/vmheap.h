@@ -17,6 +17,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// For a limit of a budget: there is none.
+#define VMHEAP_UNLIMITED 18446744073709551615ull
+
 // A GPU.
 #define VMHEAP_BACKEND_CUDA 0
 
@@ -100,6 +103,8 @@ enum vmheap_event_kind
   VMHEAP_EVENT_MAP = 5,
   // A chunk was unmapped from an address.
   VMHEAP_EVENT_UNMAP = 6,
+  // A movable block was given another address.
+  VMHEAP_EVENT_MOVE = 7,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -155,6 +160,14 @@ typedef struct vmheap_imported vmheap_imported;
 // Keeps a function listening.
 typedef struct vmheap_listener vmheap_listener;
 
+// Memory that compaction may move whenever it is not pinned, so only a pin tells its address. It keeps the
+// heap's memory alive even past `vmheap_heap_destroy`.
+typedef struct vmheap_movable vmheap_movable;
+
+// A block held still for work on one stream. Queue that work before `vmheap_unpin`. The memory stays valid
+// until then, even if the block is freed, or the stream's or the heap's handle is destroyed.
+typedef struct vmheap_pinned vmheap_pinned;
+
 // Addresses of their own, sharing a heap's capacity.
 typedef struct vmheap_pool vmheap_pool;
 
@@ -201,7 +214,7 @@ typedef struct vmheap_work {
   double modelled_ms;
 } vmheap_work;
 
-// What making room did.
+// What making room did or, from `vmheap_plan`, would do.
 typedef struct vmheap_compaction {
   // The request now fits.
   bool fits;
@@ -217,6 +230,12 @@ typedef struct vmheap_compaction {
   uint64_t reserved_after;
   // What it cost.
   struct vmheap_work work;
+  // The rounded total that room was wanted for, or 0 if no sizes were given.
+  uint64_t requested_bytes;
+  // Bytes of movable blocks that were copied.
+  uint64_t copied_bytes;
+  // Movable blocks that changed address.
+  uint64_t moved_blocks;
 } vmheap_compaction;
 
 // A `CUstream` or `cudaStream_t` of a GPU's primary context. Null is the legacy default stream.
@@ -249,6 +268,20 @@ typedef struct vmheap_block_info {
   uint64_t device;
 } vmheap_block_info;
 
+// How a tensor lies in a block: in row-major order, with no gaps.
+typedef struct vmheap_tensor_layout {
+  // The length of each dimension.
+  const int64_t *shape;
+  // How many dimensions there are, at most 64.
+  uint64_t dimensions;
+  // The first element's distance from the start of the block, in bytes. It is a multiple of an element's size.
+  uint64_t offset;
+  // A `DLDataTypeCode`, such as 0 for a signed integer, 1 for an unsigned one and 2 for a float.
+  uint32_t type_code;
+  // The bits in an element: 8, 16, 32, 64 or 128.
+  uint32_t type_bits;
+} vmheap_tensor_layout;
+
 // Something that happened in a heap. It is valid only during the call that it is passed to.
 typedef struct vmheap_event {
   // What.
@@ -263,6 +296,8 @@ typedef struct vmheap_event {
   uint64_t stream;
   // The `vmheap_pool_id` of the pool concerned.
   uint64_t pool;
+  // For a move, the block's address before.
+  uint64_t from;
 } vmheap_event;
 
 // What to make a heap on. All zeros is GPU 0, with its legacy stream as the default.
@@ -436,6 +471,11 @@ vmheap_status vmheap_block_size(struct vmheap_block *block, uint64_t *size);
 // Declares that `stream`, which may not be null, uses the block until it is freed.
 vmheap_status vmheap_block_record_stream(struct vmheap_block *block, struct vmheap_stream *stream);
 
+// `vmheap_pin` for a block. `stream` may not be null.
+vmheap_status vmheap_block_pin(struct vmheap_block *block,
+                               struct vmheap_stream *stream,
+                               struct vmheap_pinned **pinned);
+
 // Frees the block.
 vmheap_status vmheap_block_free(struct vmheap_block *block);
 
@@ -461,6 +501,18 @@ vmheap_status vmheap_try_alloc_batch(struct vmheap_heap *heap,
                                      size_t count,
                                      bool *fits);
 
+// What `vmheap_compact_for` would cost and gain. It changes nothing, and takes time in proportion to the number
+// of blocks.
+//
+// # Safety
+// `sizes` has `count` elements, and `report` has `report_size` bytes.
+vmheap_status vmheap_plan(struct vmheap_heap *heap,
+                          struct vmheap_stream *stream,
+                          const uint64_t *sizes,
+                          size_t count,
+                          struct vmheap_compaction *report,
+                          size_t report_size);
+
 // Makes room for `sizes` now. If there is none to be made, the call succeeds and `fits` is false.
 //
 // # Safety
@@ -472,6 +524,20 @@ vmheap_status vmheap_compact_for(struct vmheap_heap *heap,
                                  struct vmheap_compaction *report,
                                  size_t report_size);
 
+// `vmheap_compact_for`, unless it would copy more bytes, or take more microseconds by the cost model, than these
+// limits. Then it does nothing, and `fits` is false. Either limit may be `VMHEAP_UNLIMITED`.
+//
+// # Safety
+// `sizes` has `count` elements, and `report` has `report_size` bytes.
+vmheap_status vmheap_compact_for_within(struct vmheap_heap *heap,
+                                        struct vmheap_stream *stream,
+                                        const uint64_t *sizes,
+                                        size_t count,
+                                        uint64_t max_copied_bytes,
+                                        uint64_t max_modelled_us,
+                                        struct vmheap_compaction *report,
+                                        size_t report_size);
+
 // Gathers as much free memory as it can into one span, without growing.
 //
 // # Safety
@@ -481,10 +547,27 @@ vmheap_status vmheap_compact(struct vmheap_heap *heap,
                              struct vmheap_compaction *report,
                              size_t report_size);
 
+// Gathers as much free memory as it can while copying at most `max_copied_bytes`, and taking at most
+// `max_modelled_us` microseconds by the cost model. Either may be `VMHEAP_UNLIMITED`. The next call goes on from there.
+//
+// # Safety
+// `report` has `report_size` bytes.
+vmheap_status vmheap_compact_within(struct vmheap_heap *heap,
+                                    struct vmheap_stream *stream,
+                                    uint64_t max_copied_bytes,
+                                    uint64_t max_modelled_us,
+                                    struct vmheap_compaction *report,
+                                    size_t report_size);
+
+// Another handle to the pool's heap, with which the calls that allocate, predict or make room act in the pool.
+// The other calls act on the whole heap. Give it up with `vmheap_heap_destroy`, which then frees no pointer.
+vmheap_status vmheap_pool_as_heap(struct vmheap_pool *pool,
+                                  struct vmheap_heap **heap);
+
 // The largest request that would succeed now, by any route.
 vmheap_status vmheap_available(struct vmheap_heap *heap, struct vmheap_stream *stream, uint64_t *bytes);
 
-// While any guard lives, the predictor says no. Growing and remapping go on.
+// While any guard lives, the predictor says no and no block moves. Growing and remapping go on.
 vmheap_status vmheap_no_compact(struct vmheap_heap *heap, struct vmheap_guard **guard);
 
 // Ends a guard.
@@ -526,6 +609,27 @@ vmheap_status vmheap_device_stream(struct vmheap_cuda_stream stream, struct vmhe
 // the stream has been forgotten, as those that are not permanent eventually are. A listener may call this.
 vmheap_status vmheap_device_stream_of_id(uint32_t device, uint64_t id, void **cuda_stream);
 
+// Makes a DLPack tensor of pinned memory: a `DLManagedTensorVersioned` if `versioned`, and otherwise a
+// `DLManagedTensor`. The pin is shared, as by `vmheap_pinned_share`, and lasts at least until the tensor's deleter
+// is called. Any thread may call that, at any time.
+//
+// # Safety
+// `layout` has `layout_size` bytes, and its shape has as many elements as it says.
+vmheap_status vmheap_pinned_to_dlpack(struct vmheap_pinned *pinned,
+                                      struct vmheap_stream *consumer,
+                                      const struct vmheap_tensor_layout *layout,
+                                      size_t layout_size,
+                                      bool versioned,
+                                      void **tensor);
+
+// The destructor for a Python capsule that holds such a tensor. It deletes the tensor unless an importer has
+// taken it, which an importer says by renaming the capsule.
+//
+// # Safety
+// `capsule` is a `PyObject` whose pointer came from `vmheap_pinned_to_dlpack`, under DLPack's name for that kind
+// of tensor. The thread holds the interpreter's lock.
+void vmheap_dlpack_capsule_destructor(void *capsule);
+
 // Calls `hear` with each later event, in order and one at a time, on whichever thread finds events waiting.
 // It may call the library. Allocation is slower while anything listens.
 vmheap_status vmheap_listen(struct vmheap_heap *heap,
@@ -563,6 +667,9 @@ vmheap_status vmheap_heap_create(const struct vmheap_options *options,
 // Frees every pointer of the heap. Its memory goes back once its blocks, pools and graphs are gone too.
 vmheap_status vmheap_heap_destroy(struct vmheap_heap *heap);
 
+// What the heap runs on: one of `VMHEAP_BACKEND_*`, and the number of its GPU or else 0.
+vmheap_status vmheap_heap_device(struct vmheap_heap *heap, uint32_t *backend, uint32_t *device);
+
 // Makes a stream on the heap's device: a non-blocking CUDA stream, or a modelled one.
 vmheap_status vmheap_stream_create(struct vmheap_heap *heap, struct vmheap_stream **stream);
 
@@ -585,6 +692,37 @@ vmheap_status vmheap_mark_step(struct vmheap_heap *heap);
 
 // Recounts the heap's books. If they are wrong, that is `VMHEAP_INTERNAL_ERROR`.
 vmheap_status vmheap_validate(struct vmheap_heap *heap);
+
+// A new handle to the heap's stream for a `CUstream` or `cudaStream_t` of its GPU. The heap adopts each CUDA stream
+// once, however often it is named. Give the handle up with `vmheap_stream_destroy`, and do not retire it.
+//
+// Unless it is `permanent`, the CUDA stream may be destroyed without notice, even before the blocks that were
+// allocated, moved or pinned on it. On a heap with no GPU, null is the default stream and anything else an error.
+//
+// # Safety
+// The CUDA stream lives as `vmheap_cuda_stream` says, and during the calls that the handle is passed to.
+vmheap_status vmheap_stream_of(struct vmheap_heap *heap,
+                               void *cuda_stream,
+                               bool permanent,
+                               struct vmheap_stream **stream);
+
+// `vmheap_device_alloc` for a library that does not announce its captures. If the stream is being captured and
+// nobody has called `vmheap_device_route_capture`, it is `VMHEAP_WRONG_STATE`: the heap could not keep the
+// memory for the graph.
+//
+// # Safety
+// The stream lives as `vmheap_cuda_stream` says.
+vmheap_status vmheap_device_alloc_checked(struct vmheap_cuda_stream stream,
+                                          uint64_t size,
+                                          void **pointer);
+
+// `vmheap_device_free` after the work so far on `stream`, as in `cudaFreeAsync`. That may be another stream than
+// the one that allocated the pointer, which may have been destroyed.
+//
+// # Safety
+// The stream lives as `vmheap_cuda_stream` says.
+vmheap_status vmheap_device_free_on(void *pointer,
+                                    struct vmheap_cuda_stream stream);
 
 // Allocates `size` bytes for work on `stream`, making room if need be. The pointer is a multiple of 512.
 // Size 0 gives null, which is not to be freed.
@@ -624,6 +762,70 @@ vmheap_status vmheap_describe(struct vmheap_heap *heap,
                               void *pointer,
                               struct vmheap_block_info *info,
                               size_t info_size);
+
+// Allocates a movable block, making room if need be. Size 0 gives a handle too.
+vmheap_status vmheap_movable_alloc(struct vmheap_heap *heap,
+                                   struct vmheap_stream *stream,
+                                   uint64_t size,
+                                   struct vmheap_movable **movable);
+
+// Allocates a movable block for each size, in order, or none.
+//
+// # Safety
+// `sizes` and `movables` each have `count` elements.
+vmheap_status vmheap_movable_alloc_batch(struct vmheap_heap *heap,
+                                         struct vmheap_stream *stream,
+                                         const uint64_t *sizes,
+                                         size_t count,
+                                         struct vmheap_movable **movables);
+
+// The size that was asked for.
+vmheap_status vmheap_movable_size(struct vmheap_movable *movable, uint64_t *size);
+
+// Holds the block still for work on `stream`, until `vmheap_unpin`. That work comes after every earlier move.
+// A null stream is the heap's default stream.
+vmheap_status vmheap_movable_pin(struct vmheap_movable *movable,
+                                 struct vmheap_stream *stream,
+                                 struct vmheap_pinned **pinned);
+
+// Copies `count` bytes at `offset` to the host, after the work of the block's own stream, and waits for them.
+//
+// # Safety
+// `into` has `count` bytes.
+vmheap_status vmheap_movable_read(struct vmheap_movable *movable, uint64_t offset, void *into, size_t count);
+
+// Copies `count` bytes from the host to `offset`, after the work of the block's own stream, and waits for them.
+//
+// # Safety
+// `from` has `count` bytes.
+vmheap_status vmheap_movable_write(struct vmheap_movable *movable,
+                                   uint64_t offset,
+                                   const void *from,
+                                   size_t count);
+
+// Frees the block. If it is pinned, its memory stays where it is, and goes to nobody, until the last unpin.
+vmheap_status vmheap_movable_free(struct vmheap_movable *movable);
+
+// Lends a pointer's memory to `stream`, until `vmheap_unpin`. The first pin on a stream other than the one that
+// allocated it makes `stream` wait for that one.
+vmheap_status vmheap_pin(struct vmheap_heap *heap,
+                         void *pointer,
+                         struct vmheap_stream *stream,
+                         struct vmheap_pinned **pinned);
+
+// The block's first byte while the pin lasts, or null if the block is empty.
+vmheap_status vmheap_pinned_pointer(struct vmheap_pinned *pinned, void **pointer);
+
+// The size that was asked for.
+vmheap_status vmheap_pinned_size(struct vmheap_pinned *pinned, uint64_t *size);
+
+// Readies the pin for code that will not say which streams it uses: its end then waits for the work of every
+// stream of the GPU. Unless `consumer` is null, that stream waits for the work so far on the pin's stream.
+vmheap_status vmheap_pinned_share(struct vmheap_pinned *pinned, struct vmheap_stream *consumer);
+
+// Ends the pin, and does not wait. The block moves, or its memory is reused, only after the work that has been
+// queued on the pin's stream so far. If there are DLPack tensors of the pin, it ends with the last of them.
+vmheap_status vmheap_unpin(struct vmheap_pinned *pinned);
 
 // Makes a pool.
 vmheap_status vmheap_pool_create(struct vmheap_heap *heap, struct vmheap_pool **pool);

@@ -8,6 +8,7 @@ use vmheap::Block;
 use crate::arguments::answer;
 use crate::handles::{Kind, Table};
 use crate::heap::{on, vmheap_heap};
+use crate::pin::{self, vmheap_pinned};
 use crate::status::{run, vmheap_status};
 use crate::stream::{STREAMS, vmheap_stream};
 
@@ -53,6 +54,16 @@ pub extern "C" fn vmheap_block_record_stream(
     stream: *mut vmheap_stream,
 ) -> vmheap_status {
     run(|| Ok(BLOCKS.borrow(block)?.record_stream(&*STREAMS.borrow(stream)?)?))
+}
+
+/// `vmheap_pin` for a block. `stream` may not be null.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_block_pin(
+    block: *mut vmheap_block,
+    stream: *mut vmheap_stream,
+    pinned: Option<&mut MaybeUninit<*mut vmheap_pinned>>,
+) -> vmheap_status {
+    answer(pinned, || pin::insert(BLOCKS.borrow(block)?.pin(&*STREAMS.borrow(stream)?)?))
 }
 
 /// Frees the block.

@@ -33,6 +33,8 @@ pub enum vmheap_event_kind {
     VMHEAP_EVENT_MAP = 5,
     /// A chunk was unmapped from an address.
     VMHEAP_EVENT_UNMAP = 6,
+    /// A movable block was given another address.
+    VMHEAP_EVENT_MOVE = 7,
 }
 
 /// Something that happened in a heap. It is valid only during the call that it is passed to.
@@ -50,6 +52,8 @@ pub struct vmheap_event {
     pub stream: u64,
     /// The `vmheap_pool_id` of the pool concerned.
     pub pool: u64,
+    /// For a move, the block's address before.
+    pub from: u64,
 }
 
 fn translate(event: &Event) -> Option<vmheap_event> {
@@ -61,10 +65,12 @@ fn translate(event: &Event) -> Option<vmheap_event> {
         EventKind::Release => (VMHEAP_EVENT_RELEASE, 0),
         EventKind::Map => (VMHEAP_EVENT_MAP, 0),
         EventKind::Unmap => (VMHEAP_EVENT_UNMAP, 0),
+        EventKind::Move { .. } => (VMHEAP_EVENT_MOVE, 0),
         _ => return None,
     };
+    let from = if let EventKind::Move { from, .. } = event.kind { from } else { 0 };
     let (size, stream) = (event.size.unsigned_abs(), event.stream.unwrap_or(0));
-    Some(vmheap_event { kind, address: event.address, size, requested, stream, pool: event.pool })
+    Some(vmheap_event { kind, address: event.address, size, requested, stream, pool: event.pool, from })
 }
 
 /// Calls `hear` with each later event, in order and one at a time, on whichever thread finds events waiting.

@@ -47,6 +47,8 @@ pub(crate) enum Kind {
     Heap,
     Stream,
     Block,
+    Movable,
+    Pin,
     Pool,
     Checkpoint,
     Capture,
@@ -94,6 +96,7 @@ pub(crate) struct Borrowed<'a, C, T> {
 
 impl<C, T> Table<C, T> {
     pub(crate) const fn new(kind: Kind) -> Self {
+        assert!((kind as u64) < 1 << (56 - KIND_SHIFT), "a handle has no bits for another kind");
         let free_lists = [const { FreeList(AtomicU64::new(0)) }; FREE_LISTS];
         Self { kind, slots: boxcar::Vec::new(), free_lists, c_type: PhantomData }
     }

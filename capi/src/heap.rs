@@ -1,14 +1,14 @@
 //! Heaps, and what concerns no particular stream.
 
 use std::mem::MaybeUninit;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
-use vmheap::{Config, Error, Heap, On, Stream};
+use vmheap::{AdoptedStreams, Backend, Config, Error, Heap, On, Pool, Stream};
 use vmheap_trace::Recorder;
 
 use crate::arguments::{Growing, answer, read_struct};
 use crate::handles::{Kind, Table};
-use crate::status::{Result, run, vmheap_status};
+use crate::status::{Failure, Result, run, vmheap_status};
 use crate::stream::{STREAMS, vmheap_stream};
 
 /// The memory of one device.
@@ -18,6 +18,10 @@ pub(crate) static HEAPS: Table<vmheap_heap, HeapEntry> = Table::new(Kind::Heap);
 
 pub(crate) struct HeapEntry {
     pub(crate) heap: Heap,
+    /// The CUDA streams that it has been asked about. `None` for a GPU's shared heap, whose `SharedHeap` has them.
+    pub(crate) streams: Option<Arc<AdoptedStreams>>,
+    /// For a handle from `vmheap_pool_as_heap`, where it allocates and makes room.
+    pool: Option<Pool>,
     /// The process's frameworks share it, so none of them may destroy it.
     is_shared: bool,
     /// The one that `FLAGS_vmm_record_dir` asks for.
@@ -26,18 +30,46 @@ pub(crate) struct HeapEntry {
 
 impl HeapEntry {
     fn private(heap: Heap) -> Result<Self> {
-        Ok(Self { _recorder: Recorder::if_configured(&heap)?, heap, is_shared: false })
+        let streams = Some(Arc::new(AdoptedStreams::new(&heap)));
+        Ok(Self { _recorder: Recorder::if_configured(&heap)?, heap, streams, pool: None, is_shared: false })
     }
 
     pub(crate) fn shared(heap: Heap) -> Result<Self> {
-        Ok(Self { _recorder: Recorder::if_configured(&heap)?, heap, is_shared: true })
+        Ok(Self {
+            _recorder: Recorder::if_configured(&heap)?,
+            heap,
+            streams: None,
+            pool: None,
+            is_shared: true,
+        })
+    }
+
+    /// Another entry for the same heap, which works in `pool` and owns no pointers.
+    pub(crate) fn in_pool(&self, pool: Pool) -> Self {
+        let (heap, streams) = (self.heap.clone(), self.streams.clone());
+        Self { heap, streams, pool: Some(pool), is_shared: false, _recorder: None }
+    }
+
+    #[inline]
+    fn with_stream<T>(
+        &self,
+        stream: *const vmheap_stream,
+        call: impl FnOnce(&Stream) -> vmheap::Result<T>,
+    ) -> Result<T> {
+        if stream.is_null() {
+            Ok(call(self.heap.default_stream())?)
+        } else {
+            Ok(call(&*STREAMS.borrow(stream)?)?)
+        }
     }
 }
 
 impl Drop for HeapEntry {
     /// This runs after every call that raced with the destroy, so their pointers are freed too.
     fn drop(&mut self) {
-        self.heap.free_all_raw();
+        if self.pool.is_none() {
+            self.heap.free_all_raw();
+        }
     }
 }
 
@@ -84,11 +116,7 @@ pub(crate) fn with_stream<T>(
     call: impl FnOnce(&Heap, &Stream) -> vmheap::Result<T>,
 ) -> Result<T> {
     let entry = HEAPS.borrow(heap)?;
-    if stream.is_null() {
-        Ok(call(&entry.heap, entry.heap.default_stream())?)
-    } else {
-        Ok(call(&entry.heap, &*STREAMS.borrow(stream)?)?)
-    }
+    entry.with_stream(stream, |stream| call(&entry.heap, stream))
 }
 
 /// `with_stream`, for the calls of `Heap::on`.
@@ -98,7 +126,11 @@ pub(crate) fn on<T>(
     stream: *const vmheap_stream,
     call: impl FnOnce(On) -> vmheap::Result<T>,
 ) -> Result<T> {
-    with_stream(heap, stream, |heap, stream| call(heap.on(stream)))
+    let entry = HEAPS.borrow(heap)?;
+    entry.with_stream(stream, |stream| match &entry.pool {
+        None => call(entry.heap.on(stream)),
+        Some(pool) => call(pool.on(stream)),
+    })
 }
 
 /// A misspelt flag is only a warning, which would otherwise go nowhere.
@@ -155,6 +187,25 @@ pub extern "C" fn vmheap_heap_destroy(heap: *mut vmheap_heap) -> vmheap_status {
             return Err(Error::InvalidArgument("a GPU's shared heap cannot be destroyed".into()).into());
         }
         HEAPS.remove(heap).map(drop)
+    })
+}
+
+/// What the heap runs on: one of `VMHEAP_BACKEND_*`, and the number of its GPU or else 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_heap_device(
+    heap: *mut vmheap_heap,
+    backend: Option<&mut MaybeUninit<u32>>,
+    device: Option<&mut MaybeUninit<u32>>,
+) -> vmheap_status {
+    answer(device, || {
+        let backend = backend.ok_or_else(|| Failure::null("pointer for the backend"))?;
+        let device = HEAPS.borrow(heap)?.heap.device();
+        backend.write(match device.backend {
+            Backend::Cuda => VMHEAP_BACKEND_CUDA,
+            Backend::Host => VMHEAP_BACKEND_HOST,
+            _ => VMHEAP_BACKEND_SIM,
+        });
+        Ok(device.ordinal)
     })
 }
 

@@ -10,9 +10,9 @@
 //! | Layer | Modules |
 //! |---|---|
 //! | calling conventions | `version`, `status`, `arguments`, `handles` |
-//! | a heap and its memory | `stream`, `heap`, `memory`, `block`, `pool`, `graph` |
+//! | a heap and its memory | `stream`, `heap`, `memory`, `pin`, `block`, `movable`, `dlpack`, `pool`, `graph` |
 //! | watching and making room | `stats`, `spans`, `events`, `recorder`, `compaction` |
-//! | the heaps that frameworks share | `device`, `routing` |
+//! | the heaps that frameworks share | `device`, `routing`, `libraries` |
 //! | other processes and network cards | `sharing`, `registration` |
 
 #![allow(non_camel_case_types, reason = "the types have their C names")]
@@ -21,11 +21,15 @@ mod arguments;
 mod block;
 mod compaction;
 mod device;
+mod dlpack;
 mod events;
 mod graph;
 mod handles;
 mod heap;
+mod libraries;
 mod memory;
+mod movable;
+mod pin;
 mod pool;
 mod recorder;
 mod registration;

@@ -14,8 +14,10 @@ fn library_dir() -> PathBuf {
 fn compile(source: &str) -> PathBuf {
     let libraries = &library_dir();
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(Path::new(source).file_stem().unwrap());
-    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-    cc.current_dir(CRATE).args(["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread"]);
+    let (variable, compiler, standard) =
+        if source.ends_with(".cpp") { ("CXX", "c++", "-std=c++17") } else { ("CC", "cc", "-std=c99") };
+    let mut cc = Command::new(env::var_os(variable).unwrap_or(compiler.into()));
+    cc.current_dir(CRATE).args([standard, "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread"]);
     cc.args(["-Iinclude", source, "-o"]).arg(&program).arg("-L").arg(libraries).arg("-lvmheap_c");
     assert!(cc.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(libraries).status().unwrap().success());
     program
@@ -56,6 +58,26 @@ fn the_example_joins_two_holes() {
         assert!(output.contains("allocated 256 MiB, reserved 256 MiB\nout of memory: "), "{output}");
         assert_eq!(output.contains("its neighbour is still here"), backend == "host");
     }
+}
+
+#[test]
+fn the_operator_moves_caches_to_make_room() {
+    let example = compile("examples/operator.cpp");
+    for backend in ["host", "cuda"] {
+        let output = output_of(&example, &[backend]);
+        assert!(output.contains("the operator moved ") && !output.contains(" 0 "), "{output}");
+        assert!(output.ends_with("all 192 caches are intact\n"), "{output}");
+    }
+}
+
+#[test]
+fn blocks_move_and_pins_outlive_everything() {
+    output_of(&compile("tests/movable.c"), &[]);
+}
+
+#[test]
+fn the_cpp_classes_own_what_they_need() {
+    output_with(&compile("tests/wrappers.cpp"), &[], ("STRICT_CUDA_DEVICES", "2"));
 }
 
 #[test]
