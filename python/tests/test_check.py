@@ -79,7 +79,8 @@ def stub_stages(gpu, tmp_path_factory):
 def test_every_gpu_stage_runs_but_claims_no_comparison(stub_stages):
     failed = {name: stub_stages[name] for name in with_outcome(stub_stages, "failed") - {"crashes", "hangs"}}
     assert not failed, [(name, stage["detail"], stage["output"]) for name, stage in failed.items()]
-    assert with_outcome(stub_stages, "skipped") == {"inductor", "reduce-overhead"}
+    assert with_outcome(stub_stages, "skipped") == {"inductor", "reduce-overhead", "cupy"}
+    assert stub_stages["cupy"]["detail"].startswith("CuPy does not work here even without vmheap")
     assert stub_stages["doctor"]["doctor"]["device"]["name"] == "Strict test device"
     for name in with_outcome(stub_stages, "passed"):
         if rows := stub_stages[name]["rows"]:

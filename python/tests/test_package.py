@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import gc
 import json
+import re
 import subprocess
 from importlib.metadata import version
 
@@ -26,7 +27,8 @@ def test_importing_all_its_names_does_not_hide_pytorch():
 
 def test_every_public_name_is_documented():
     public = [getattr(module, name) for module in (vmheap, vmheap.torch) for name in module.__all__]
-    members = [getattr(it, name) for it in public for name in vars(it) if not name.startswith("_")]
+    owners = [base for it in public for base in getattr(it, "__mro__", [it]) if base.__module__.startswith("vmheap")]
+    members = [getattr(it, name) for it in owners for name in vars(it) if not name.startswith("_")]
     assert vmheap.Heap.alloc in members
     assert [it for it in public + members if not it.__doc__] == []
 
@@ -39,8 +41,8 @@ def test_it_comes_with_its_types_and_the_command():
 def test_its_structs_are_the_headers(tmp_path):
     reports = (vmheap.Usage, vmheap.Stats, vmheap.Work, vmheap.Prediction, vmheap.Compaction)
     lines = ['#include "vmheap.h"']
-    for struct in [_library.Options, *map(_library.struct_of, reports)]:
-        name = f"vmheap_{struct.__name__.lower()}"
+    for struct in [_library.Options, _library.CudaStream, _library.TensorLayout, *map(_library.struct_of, reports)]:
+        name = "vmheap" + re.sub("[A-Z]", r"_\g<0>", struct.__name__).lower()
         facts = [f"sizeof({name}) == {ctypes.sizeof(struct)}"]
         for field, _ in struct._fields_:
             facts += [f"offsetof({name}, {field}) == {getattr(struct, field).offset}"]

@@ -1,30 +1,133 @@
-"""Heaps, blocks, pools and recordings. Sizes are in bytes."""
+"""Heaps, pools and recordings. Sizes are in bytes."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from . import _library
-from ._library import Handle, ask, ask_number, ask_report, call, size_array, size_of, unsigned
+from . import _library, _streams
+from ._blocks import Block, Movable
+from ._library import (
+    Handle,
+    TemporaryHandle,
+    ask,
+    ask_number,
+    ask_report,
+    call,
+    destroy_with,
+    size_array,
+    size_of,
+    unsigned,
+)
 from ._reports import Compaction, Prediction, Stats, Work
+from ._streams import Stream, StreamLike
+
+_UNLIMITED = (1 << 64) - 1
 
 
-def _destroy_with(owner: object, name: str, *handles: Handle) -> Callable[[], object]:
-    """Has `vmheap_<name>` called once: by calling the result, or when `owner` is collected."""
-    destroy = weakref.finalize(owner, getattr(_library.load(), f"vmheap_{name}"), *handles)
-    destroy.atexit = False  # exit handlers and daemon threads may still use the memory
-    return destroy
+class _Allocator:
+    """The calls that allocate and make room, which a heap and a pool both have.
+
+    Each takes a `stream`: a `Stream`, a stream of PyTorch, CuPy or RMM, or a `cudaStream_t` as a number. The default
+    is the heap's default stream, or for a library's heap that library's current stream.
+    """
+
+    _heap: Heap
+
+    def _target(self) -> Handle:
+        """The library's handle for these calls."""
+        raise NotImplementedError
+
+    def _on(self, stream: StreamLike) -> tuple[Handle, Handle]:
+        return self._target(), self._heap._find_stream(stream)
+
+    def alloc(self, size: int, *, stream: StreamLike = None) -> Block:
+        """Allocates a block that keeps its address, making room for it if need be."""
+        wanted = ctypes.c_uint64(unsigned(size, "a size"))
+        return Block(self._heap, ask_number("alloc", *self._on(stream), wanted), wanted.value)
+
+    def alloc_batch(self, sizes: Iterable[int], *, stream: StreamLike = None) -> list[Block]:
+        """Allocates all the blocks in order, or none."""
+        array, count = size_array(sizes)
+        addresses = (ctypes.c_uint64 * len(array))()
+        call("alloc_batch", *self._on(stream), array, count, addresses)
+        return [Block(self._heap, address, size) for address, size in zip(addresses, array, strict=True)]
+
+    def alloc_movable(self, size: int, *, stream: StreamLike = None) -> Movable:
+        """Allocates a block that compaction may move whenever it is not pinned."""
+        wanted = ctypes.c_uint64(unsigned(size, "a size"))
+        return Movable(self._heap, ask(Handle, "movable_alloc", *self._on(stream), wanted), wanted.value)
+
+    def alloc_movable_batch(self, sizes: Iterable[int], *, stream: StreamLike = None) -> list[Movable]:
+        """Allocates all the movable blocks in order, or none."""
+        array, count = size_array(sizes)
+        handles = (Handle * len(array))()
+        call("movable_alloc_batch", *self._on(stream), array, count, handles)
+        return [Movable(self._heap, Handle(handle), size) for handle, size in zip(handles, array, strict=True)]
+
+    def needs_compact(self, sizes: Iterable[int], *, stream: StreamLike = None) -> bool:
+        """Whether to call `compact_for` first. Allocation makes room by itself: this chooses when to pay."""
+        return self.predict(sizes, stream=stream).needs_compact
+
+    def predict(self, sizes: Iterable[int], *, stream: StreamLike = None) -> Prediction:
+        """`needs_compact`, with the rule that decided and its figures."""
+        return ask_report(Prediction, "predict", *self._on(stream), *size_array(sizes))
+
+    def try_alloc_batch(self, sizes: Iterable[int], *, stream: StreamLike = None) -> bool:
+        """Whether allocating `sizes` in order would find a free span every time. It changes nothing."""
+        return bool(ask(ctypes.c_bool, "try_alloc_batch", *self._on(stream), *size_array(sizes)))
+
+    def plan(self, sizes: Iterable[int], *, stream: StreamLike = None) -> Compaction:
+        """What `compact_for` would cost and gain. It changes nothing."""
+        return ask_report(Compaction, "plan", *self._on(stream), *size_array(sizes))
+
+    def compact_for(
+        self,
+        sizes: Iterable[int],
+        *,
+        max_copied_bytes: int | None = None,
+        max_modelled_ms: float | None = None,
+        stream: StreamLike = None,
+    ) -> Compaction:
+        """Makes room for `sizes` now. If there is none to be made within the limits, the report's `fits` is false.
+
+        The time is by the cost model, not by a clock. Room that would exceed a limit is not begun.
+        """
+        budget = _budget(max_copied_bytes, max_modelled_ms)
+        return ask_report(Compaction, "compact_for_within", *self._on(stream), *size_array(sizes), *budget)
+
+    def compact(
+        self, *, max_copied_bytes: int | None = None, max_modelled_ms: float | None = None, stream: StreamLike = None
+    ) -> Compaction:
+        """Gathers as much free memory into one span as the limits allow, without growing.
+
+        The time is by the cost model, not by a clock. The next call goes on from where this one stopped.
+        """
+        return ask_report(Compaction, "compact_within", *self._on(stream), *_budget(max_copied_bytes, max_modelled_ms))
+
+    def available(self, *, stream: StreamLike = None) -> int:
+        """The largest request that would succeed now, by any route."""
+        return ask_number("available", *self._on(stream))
 
 
-class Heap:
+def _budget(copied_bytes: int | None, modelled_ms: float | None) -> tuple[ctypes.c_uint64, ctypes.c_uint64]:
+    if modelled_ms is not None and not modelled_ms >= 0:
+        raise ValueError(f"max_modelled_ms must be 0 or more, not {modelled_ms}")
+    return (
+        ctypes.c_uint64(_UNLIMITED if copied_bytes is None else unsigned(copied_bytes, "max_copied_bytes")),
+        ctypes.c_uint64(_UNLIMITED if modelled_ms is None else int(min(modelled_ms * 1000, _UNLIMITED))),
+    )
+
+
+class Heap(_Allocator):
     """The memory of one device, tuned by the `FLAGS_*` variables.
 
-    Make one with `cuda`, `host` or `sim`, or get PyTorch's from `vmheap.torch.heap`.
+    Make one with `cuda`, `host` or `sim`. The one that PyTorch, CuPy and RMM use on a GPU comes from `shared`, or
+    from `vmheap.torch.heap` or `vmheap.cupy.heap`, whose calls follow that library's current stream.
     """
 
     def __init__(self, handle: Handle, current_stream: Callable[[], Handle] = Handle) -> None:
@@ -35,6 +138,11 @@ class Heap:
     def cuda(cls, device: int = 0, *, capacity: int | None = None) -> Heap:
         """A heap on a GPU, for work on its legacy default stream. It may reserve all of the GPU, or `capacity`."""
         return cls._create(_library.BACKEND_CUDA, device, capacity)
+
+    @classmethod
+    def shared(cls, device: int = 0) -> Heap:
+        """The one heap of a GPU that the process shares with PyTorch, CuPy and RMM. It lasts as long as the process."""
+        return cls(ask(Handle, "device_heap", ctypes.c_uint32(unsigned(device, "a device", 32))))
 
     @classmethod
     def host(cls, *, capacity: int | None = None) -> Heap:
@@ -56,56 +164,47 @@ class Heap:
             capacity=unsigned(capacity or 0, "a capacity"),
         )
         heap = cls(ask(Handle, "heap_create", ctypes.byref(options), size_of(options)))
-        _destroy_with(heap, "heap_destroy", heap._handle)
+        destroy_with(heap, "heap_destroy", heap._handle)
         return heap
 
-    def alloc(self, size: int) -> Block:
-        """Allocates a block, making room for it if need be."""
-        return self._alloc("alloc", self._handle, size)
+    @property
+    def _heap(self) -> Heap:  # type: ignore[override]
+        return self
 
-    def _alloc(self, name: str, source: Handle, size: int) -> Block:
-        wanted = ctypes.c_uint64(unsigned(size, "a size"))
-        return Block(self, ask_number(name, source, self._stream(), wanted), wanted.value)
+    def _target(self) -> Handle:
+        return self._handle
 
-    def alloc_batch(self, sizes: Iterable[int]) -> list[Block]:
-        """Allocates all the blocks in order, or none."""
-        array, count = size_array(sizes)
-        addresses = (ctypes.c_uint64 * len(array))()
-        call("alloc_batch", self._handle, self._stream(), array, count, addresses)
-        return [Block(self, address, size) for address, size in zip(addresses, array, strict=True)]
+    @functools.cached_property
+    def _device(self) -> tuple[int, int]:
+        """Its backend, and the number of its GPU."""
+        backend, number = ctypes.c_uint32(), ctypes.c_uint32()
+        call("heap_device", self._handle, ctypes.byref(backend), ctypes.byref(number))
+        return backend.value, number.value
 
-    def needs_compact(self, sizes: Iterable[int]) -> bool:
-        """Whether to call `compact_for` first. Allocation makes room by itself: this chooses when to pay."""
-        return self.predict(sizes).needs_compact
+    def _find_stream(self, stream: StreamLike) -> Handle:
+        """The library's handle for a `stream` argument, which lasts at least as long as the result does."""
+        if stream is None:
+            return self._stream()
+        if isinstance(stream, Stream):
+            return stream._handle
+        handle, gpu = _streams.cuda_handle_of(stream), _streams.gpu_of(stream)
+        if gpu is not None and gpu != self._device[1]:
+            raise ValueError(f"the stream is of GPU {gpu}, and the heap of GPU {self._device[1]}")
+        is_permanent = ctypes.c_bool(_streams.is_permanent(stream, handle))
+        return TemporaryHandle(ask(Handle, "stream_of", self._handle, Handle(handle), is_permanent), "stream_destroy")
 
-    def predict(self, sizes: Iterable[int]) -> Prediction:
-        """`needs_compact`, with the rule that decided and its figures."""
-        return ask_report(Prediction, "predict", self._handle, self._stream(), *size_array(sizes))
-
-    def try_alloc_batch(self, sizes: Iterable[int]) -> bool:
-        """Whether allocating `sizes` in order would find a free span every time. It changes nothing."""
-        return bool(ask(ctypes.c_bool, "try_alloc_batch", self._handle, self._stream(), *size_array(sizes)))
-
-    def compact_for(self, sizes: Iterable[int]) -> Compaction:
-        """Makes room for `sizes` now. If there is none to be made, the report's `fits` is false."""
-        return ask_report(Compaction, "compact_for", self._handle, self._stream(), *size_array(sizes))
-
-    def compact(self) -> Compaction:
-        """Gathers as much free memory as it can into one span, without growing."""
-        return ask_report(Compaction, "compact", self._handle, self._stream())
+    def new_stream(self) -> Stream:
+        """Another stream on the heap's device."""
+        return Stream(ask(Handle, "stream_create", self._handle))
 
     @contextlib.contextmanager
     def no_compact(self) -> Iterator[None]:
-        """Inside it the predictor says no. Growing and remapping go on."""
+        """Inside it the predictor says no and no block moves. Growing and remapping go on."""
         guard = ask(Handle, "no_compact", self._handle)
         try:
             yield
         finally:
             call("guard_destroy", guard)
-
-    def available(self) -> int:
-        """The largest request that would succeed now, by any route."""
-        return ask_number("available", self._handle, self._stream())
 
     def capacity(self) -> int:
         """The most that the heap may reserve."""
@@ -135,7 +234,7 @@ class Heap:
         """Addresses of their own, which can sleep."""
         handle = ask(Handle, "pool_create", self._handle)
         pool = Pool(self, lambda: handle)
-        _destroy_with(pool, "pool_destroy", handle)
+        destroy_with(pool, "pool_destroy", handle)
         return pool
 
     def record(self, folder: str | os.PathLike[str]) -> Recording:
@@ -152,43 +251,15 @@ class Heap:
         call("mark_step", self._handle)
 
 
-class Block:
-    """Memory that keeps its address until it is freed or collected. From `Heap.alloc` or `Pool.alloc`."""
-
-    def __init__(self, heap: Heap, address: int, size: int) -> None:
-        self._address = address
-        self._size = size
-        self._heap = heap
-        self._free = _destroy_with(self, "free", heap._handle, Handle(address)) if address else lambda: None
-
-    @property
-    def address(self) -> int:
-        """Its first byte, or 0 if it is empty."""
-        return self._address
-
-    @property
-    def size(self) -> int:
-        """The size that was asked for."""
-        return self._size
-
-    def free(self) -> None:
-        """Frees it now. Doing so again does nothing."""
-        self._free()
-
-    def __repr__(self) -> str:
-        return f"Block({self.size} bytes at {self.address:#x})"
-
-
-class Pool:
+class Pool(_Allocator):
     """Addresses of their own, sharing a heap's capacity. From `Heap.new_pool` or `vmheap.torch.pool`."""
 
     def __init__(self, heap: Heap, get_handle: Callable[[], Handle]) -> None:
         self._heap = heap
         self._get_handle = get_handle
 
-    def alloc(self, size: int) -> Block:
-        """Allocates a block in the pool."""
-        return self._heap._alloc("pool_alloc", self._get_handle(), size)
+    def _target(self) -> Handle:
+        return TemporaryHandle(ask(Handle, "pool_as_heap", self._get_handle()), "heap_destroy")
 
     def sleep(self, *, save_contents: bool = True) -> None:
         """Waits for the device and gives back the pool's physical memory. Its addresses stay.

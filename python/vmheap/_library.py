@@ -3,7 +3,9 @@
 import ctypes
 import dataclasses
 import functools
+import importlib
 import operator
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -15,7 +17,7 @@ FOLDER = Path(__file__).parent
 PATH = FOLDER / "libvmheap_c.so"
 
 BACKEND_CUDA, BACKEND_HOST, BACKEND_SIM = range(3)
-_OUT_OF_MEMORY = 1
+_OUT_OF_MEMORY, CONTEXT_LOST, WRONG_STATE = 1, 8, 9
 
 Handle = ctypes.c_void_p
 _Report = TypeVar("_Report")
@@ -34,6 +36,20 @@ class TemporaryHandle(Handle):
 
 class PoolName(ctypes.Structure):
     _fields_ = (("first", ctypes.c_uint64), ("second", ctypes.c_uint64))
+
+
+class CudaStream(ctypes.Structure):
+    _fields_ = (("handle", Handle), ("device", ctypes.c_uint32), ("permanent", ctypes.c_bool))
+
+
+class TensorLayout(ctypes.Structure):
+    _fields_ = (
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("dimensions", ctypes.c_uint64),
+        ("offset", ctypes.c_uint64),
+        ("type_code", ctypes.c_uint32),
+        ("type_bits", ctypes.c_uint32),
+    )
 
 
 class Options(ctypes.Structure):
@@ -80,6 +96,26 @@ def ask_report(report: type[_Report], name: str, *arguments: object) -> _Report:
     size = [] if report is Work else [size_of(result)]
     call(name, *arguments, ctypes.byref(result), *size)
     return cast(_Report, _read(report, result))
+
+
+def destroy_with(owner: object, name: str, *handles: Handle) -> "weakref.finalize[Any, Any]":
+    """Has `vmheap_<name>` called once: by calling the result, or when `owner` is collected."""
+    destroy = weakref.finalize(owner, getattr(load(), f"vmheap_{name}"), *handles)
+    destroy.atexit = False  # exit handlers and daemon threads may still use the memory
+    return destroy
+
+
+def keep_forever(value: object) -> None:
+    """Keeps an object that native code points to, even through the interpreter's shutdown."""
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(value)
+
+
+def import_optional(module: str, package: str) -> Any:
+    """Imports a library that vmheap does not depend on."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(f"cannot import {module} ({error}); install {package}, or its build for your CUDA") from error
 
 
 def size_of(struct: ctypes.Structure) -> ctypes.c_size_t:

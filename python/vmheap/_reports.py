@@ -65,6 +65,7 @@ class Compaction:
     """What making room did, and whether the request now fits.
 
     `relocated_bytes` are in free chunks that changed address. `largest_free_*` is the stream's largest free span.
+    `requested_bytes` is the rounded total that room was wanted for. The last two count what moved of movable blocks.
     """
 
     fits: bool
@@ -74,3 +75,6 @@ class Compaction:
     reserved_before: int
     reserved_after: int
     work: Work
+    requested_bytes: int = 0
+    copied_bytes: int = 0
+    moved_blocks: int = 0

@@ -21,7 +21,7 @@ class Session:
         """Looks at the machine, and raises if it has nothing to check."""
         self.scratch = scratch
         self.timeout = timeout
-        self.machine, self._start_method = _examine(on_cpu, timeout)
+        self.machine, self.start_method = _examine(on_cpu, timeout)
         # All searches for a smallest limit stop at the first. The slow ones, which start processes, stop at the second.
         self.deadline = deadline
         self.stage_deadline = deadline
@@ -80,7 +80,7 @@ class Session:
         )
         tasks = [functools.partial(worker.work, job, rank) for rank in range(job.ranks)]
         timeout = self.timeout * (_TIMEOUTS_TO_COMPILE if workload.compiles else 1)
-        ended = processes.run(tasks, timeout=timeout, method=self._start_method)
+        ended = processes.run(tasks, timeout=timeout, method=self.start_method)
 
         runs: list[Run] = [run for of_rank in ended.messages for run in of_rank]
         if job.ranks > 1 and (stopped := [run for run in runs if not run.completed]):
