@@ -8,7 +8,8 @@ use vmheap_planner::{Cost, Evidence, Prices, Verdict};
 
 use crate::stats::Work;
 
-/// The predictor's rules, in the order that they are tried.
+/// The predictor's rules, in the order that they are tried. They have the same names in C, Python and JSON, each in its
+/// own case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rule {
@@ -32,6 +33,19 @@ impl Rule {
     /// Its number, from 0 to 6.
     pub fn number(self) -> u8 {
         self as u8
+    }
+
+    /// Its name as the log and JSON spell it, such as `little_reserved`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::LittleReserved => "little_reserved",
+            Self::LittleAllocated => "little_allocated",
+            Self::OneSpanSuffices => "one_span_suffices",
+            Self::LargestSpansFallShort => "largest_spans_fall_short",
+            Self::Simulated => "simulated",
+            Self::Undecided => "undecided",
+        }
     }
 }
 
@@ -164,7 +178,7 @@ impl fmt::Display for Compaction {
         let requested = ByteSize(self.requested_bytes);
         match self.cause {
             Cause::Allocation => write!(f, "for an allocation of {requested}")?,
-            Cause::Batch(rule) => write!(f, "for a batch of {requested} (rule {})", rule.number())?,
+            Cause::Batch(rule) => write!(f, "for a batch of {requested} (rule {})", rule.name())?,
             Cause::Explicit => write!(f, "on request")?,
         }
         write!(

@@ -59,6 +59,9 @@ pub struct Config {
     pub prices: Prices,
     /// `FLAGS_vmm_record_dir`: where a recorder from `vmheap-trace` writes. The heap itself does not read it.
     pub record_dir: Option<PathBuf>,
+    /// `FLAGS_vmm_record_last_events`: that recorder keeps only this many of the newest events, and writes them when
+    /// memory runs out. With 0 it writes every event at once.
+    pub record_last_events: usize,
     /// `FLAGS_vmm_exportable`: chunks are created so that other processes can import them, where the device allows.
     pub exportable: bool,
     /// `FLAGS_vmm_share_dir`: a folder for the sockets of exporting heaps, which containers can have in common. If `None`
@@ -125,6 +128,7 @@ impl Default for Config {
             pre_alloc: 0,
             prices: Prices::default(),
             record_dir: None,
+            record_last_events: 0,
             exportable: true,
             share_dir: None,
             share_timeout: Duration::from_secs(30),
@@ -187,6 +191,10 @@ impl Config {
         let allowed = format!("at most {}, the whole chunks that the capacity holds", in_mib(whole_chunks));
         require(self.pre_alloc <= whole_chunks, flags::PRE_ALLOC, self.pre_alloc, allowed)?;
         self.check_numbers()?;
+        if self.record_last_events > 0 && self.record_dir.is_none() {
+            let allowed = "0, unless FLAGS_vmm_record_dir names a folder to write them in";
+            return Err(ConfigError::new(flags::RECORD_LAST_EVENTS, self.record_last_events, allowed));
+        }
 
         Ok(vmheap_planner::Rules {
             capacity,

@@ -32,6 +32,9 @@ pub struct Event {
     pub active: u64,
     /// Physical bytes held.
     pub reserved: u64,
+    /// For [`OutOfMemory`](EventKind::OutOfMemory) alone, the most that the heap could have reserved: its capacity, less
+    /// what other programs held.
+    pub usable_capacity: Option<u64>,
 }
 
 /// What happened. A `block` is a number that no other live block of the heap has, and that a move
@@ -61,7 +64,7 @@ pub enum EventKind {
     Move { block: u64, from: u64 },
     /// Memory was remapped or copied, or a compaction was asked for.
     Compaction(Box<Compaction>),
-    /// A request for `size` bytes failed.
+    /// A request for `size` bytes ran out of memory. So may waking a pool, or another call that the driver refuses.
     OutOfMemory,
     /// `stream` uses the block until it is freed.
     #[non_exhaustive]

@@ -17,7 +17,7 @@ use crate::on::On;
 use crate::raw::Raw;
 use crate::sizes::Sizes;
 use crate::snapshot::Snapshot;
-use crate::stats::{Metric, Stats, Work};
+use crate::stats::{Metric, Metrics, Stats, Work};
 use crate::stream::Stream;
 
 /// The memory of one device. Clones are the same heap, which lives until they and all its blocks,
@@ -277,7 +277,8 @@ impl Heap {
         let _ = self.engine.edit(|state| inspect::reset_peak(state, metric));
     }
 
-    /// Sets all four peaks, and those of the [`breakdown`](Self::breakdown), to their current values.
+    /// Sets all four peaks, and those of the [`breakdown`](Self::breakdown), to their current values. The longest stall
+    /// in the [`metrics`](Self::metrics) goes back to zero.
     pub fn reset_peaks(&self) {
         let _ = self.engine.edit(inspect::reset_peaks);
     }
@@ -291,6 +292,12 @@ impl Heap {
     /// between. Those of [`stats`](Self::stats) go on. It is for finding the peak of a sum with other memory.
     pub fn take_breakdown(&self) -> Breakdown {
         self.engine.edit(inspect::take_breakdown).unwrap_or_default()
+    }
+
+    /// What the heap has done for the job and what that cost, as figures of one moment. It takes the lock, and constant
+    /// time.
+    pub fn metrics(&self) -> Metrics {
+        self.engine.inspect(inspect::metrics).unwrap_or_default()
     }
 
     /// The driver work done so far.

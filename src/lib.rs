@@ -25,7 +25,7 @@
 //! | capture graphs, or give memory back between phases | [`Pool`] |
 //! | share with another process, NCCL or a network card | [`Block::export`], [`Heap::import`], [`Registration`] |
 //! | tune | [`Config`] |
-//! | watch | [`Heap::stats`], [`Heap::listen`], [`Heap::snapshot`] |
+//! | watch | [`Heap::metrics`], [`Heap::stats`], [`Heap::listen`], [`Heap::snapshot`] |
 
 #![deny(unsafe_code)]
 
@@ -74,7 +74,7 @@ pub use event::{Event, EventKind};
 pub use graph::{Capture, Graph};
 pub use heap::{Heap, NoCompact};
 pub use on::On;
-pub use oom::{Obstacle, OutOfMemory, Remedy};
+pub use oom::{Diagnosis, Limit, Obstacle, OutOfMemory, Remedy};
 pub use pool::{Checkpoint, Pool, Sleep};
 pub use raw::{Raw, RawBlock};
 pub use registration::{Chunks, Registration};
@@ -82,7 +82,7 @@ pub use routing::{PoolName, PoolRouter};
 pub use sharing::{ImportCounts, Imported, ShareHandle, SharingError};
 pub use sizes::Sizes;
 pub use snapshot::{ArenaSnapshot, Snapshot, Span, SpanState};
-pub use stats::{Metric, Stats, Usage, Work};
+pub use stats::{Metric, Metrics, Stats, Usage, Work};
 pub use stream::{Fence, Stream};
 pub use subscription::Subscription;
 

@@ -1,4 +1,7 @@
 //! The explanation that comes with running out of memory.
+//!
+//! The message is for somebody whose job has just died, so it goes from the most useful to the least: the diagnosis, what
+//! would help, the figures, and then addresses. The PyTorch layer relies on the diagnosis being the whole first sentence.
 
 use std::fmt;
 
@@ -9,11 +12,17 @@ use bytesize::ByteSize;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutOfMemory {
+    /// Why the request failed.
+    pub diagnosis: Diagnosis,
     /// The request, or the total of the batch.
     pub requested: u64,
     /// The most that the heap may reserve.
     pub capacity: u64,
-    /// What it has reserved.
+    /// What sets that capacity.
+    pub limit: Limit,
+    /// The part of the capacity that the driver cannot supply, because other programs or the CUDA context hold it.
+    pub held_by_others: u64,
+    /// What the heap has reserved.
     pub reserved: u64,
     /// In blocks.
     pub live: u64,
@@ -32,6 +41,50 @@ pub struct OutOfMemory {
     /// What would help, most promising first.
     pub remedies: Vec<Remedy>,
 }
+
+/// Why a request failed. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Diagnosis {
+    /// The live blocks and the request exceed the memory that the heap can have, so no allocator could have served it.
+    #[non_exhaustive]
+    TooLittleMemory {
+        /// By how much they exceed it.
+        short: u64,
+    },
+    /// They would fit, but for freed memory that streams or graphs still hold.
+    #[non_exhaustive]
+    HeldBack {
+        /// How much of that memory the request needs.
+        short: u64,
+    },
+    /// Enough memory is unused, in pieces that could not be joined.
+    #[non_exhaustive]
+    Fragmentation {
+        /// What is free, or could still be reserved.
+        unused: u64,
+    },
+    /// There is memory enough, but no stretch of addresses to map it at.
+    TooFewAddresses,
+    /// The driver ran out of memory for its own needs, such as page tables.
+    DriverRefused,
+}
+
+/// What sets a heap's capacity.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// The size of the device.
+    Device,
+    /// [`Config::capacity`](crate::Config::capacity), or `FLAGS_gpu_memory_limit_mb`.
+    Configured,
+    /// This share of the device, from [`set_memory_fraction`](crate::Heap::set_memory_fraction) or PyTorch's
+    /// `per_process_memory_fraction`.
+    MemoryFraction(f64),
+}
+
+/// The heap never reports a fraction that is not a number.
+impl Eq for Limit {}
 
 /// A block that keeps free bytes from being remapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +118,8 @@ pub enum Remedy {
     /// There is memory enough, but no stretch of the pool's addresses that large. The process's limit cut
     /// them short, or it has many pools, or blocks are scattered all over them.
     MoreAddresses,
+    /// A memory fraction keeps enough of the device from the heap.
+    RaiseMemoryFraction,
     /// A larger device or limit, or fewer live blocks.
     MoreCapacity {
         /// How much more would do.
@@ -72,41 +127,89 @@ pub enum Remedy {
     },
 }
 
-impl fmt::Display for OutOfMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            requested, capacity, reserved, live, awaiting, free, largest_free, stranded, private, ..
-        } = *self;
-        let [requested, capacity, reserved, live, awaiting, free, largest_free, stranded] =
-            [requested, capacity, reserved, live, awaiting, free, largest_free, stranded].map(ByteSize);
+/// How many obstacles the message names.
+const OBSTACLES_SHOWN: usize = 3;
+
+fn size(bytes: u64) -> String {
+    format!("{:.2}", ByteSize(bytes))
+}
+
+impl OutOfMemory {
+    fn write_diagnosis(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.diagnosis {
+            Diagnosis::TooLittleMemory { short } => write!(f, "not fragmentation: {} short", size(short))?,
+            Diagnosis::HeldBack { short } => write!(
+                f,
+                "not fragmentation: {} short while streams or graphs hold {} of freed memory",
+                size(short),
+                size(self.awaiting + self.private)
+            )?,
+            Diagnosis::Fragmentation { unused } => {
+                write!(f, "fragmentation: {} is unused, but in pieces that cannot be joined", size(unused))?;
+            }
+            Diagnosis::TooFewAddresses => f.write_str("not fragmentation: too few virtual addresses")?,
+            Diagnosis::DriverRefused => f.write_str("not fragmentation: the driver itself has run out")?,
+        }
+        let capacity = size(self.capacity);
+        match self.limit {
+            Limit::Device => {}
+            Limit::Configured => write!(f, ", under a configured limit of {capacity}")?,
+            Limit::MemoryFraction(fraction) => {
+                let rounded = (fraction * 1e4).round() / 1e4;
+                write!(f, ", under a memory fraction of {rounded} ({capacity})")?;
+            }
+        }
+        f.write_str(".")
+    }
+
+    fn write_figures(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "out of memory: cannot allocate {requested:.2}. Of a capacity of {capacity:.2}, {reserved:.2} is "
+            " The request was for {}. Of a capacity of {}, {} is reserved: {} live, {} awaiting streams or graphs, and \
+             {} free.",
+            size(self.requested),
+            size(self.capacity),
+            size(self.reserved),
+            size(self.live),
+            size(self.awaiting),
+            size(self.free),
         )?;
+        if self.held_by_others > 0 {
+            let held = size(self.held_by_others);
+            write!(f, " Other programs, and the CUDA context, hold {held} of that capacity.")?;
+        }
+        if self.private > 0 {
+            write!(f, " Other pools keep {} free for their graphs.", size(self.private))?;
+        }
         write!(
             f,
-            "reserved: {live:.2} live, {awaiting:.2} awaiting streams or graphs, and {free:.2} free. "
+            " The largest free span is {}, and {} is stranded in partly used chunks",
+            size(self.largest_free),
+            size(self.stranded)
         )?;
-        write!(
-            f,
-            "The largest free span is {largest_free:.2}, and {stranded:.2} is stranded in partly used chunks"
-        )?;
-        for (nth, block) in self.obstacles.iter().take(3).enumerate() {
-            let (lead, size) = (if nth == 0 { ":" } else { "," }, ByteSize(block.size));
+        for (nth, block) in self.obstacles.iter().take(OBSTACLES_SHOWN).enumerate() {
+            let lead = if nth == 0 { ":" } else { "," };
             write!(
                 f,
-                "{lead} {:.2} by the {size:.2} block at {:#x}",
-                ByteSize(block.strands),
+                "{lead} {} by the {} block at {:#x}",
+                size(block.strands),
+                size(block.size),
                 block.address
             )?;
         }
-        if private > 0 {
-            write!(f, ". Other pools keep {:.2} free for their graphs", ByteSize(private))?;
-        }
-        for (nth, remedy) in self.remedies.iter().enumerate() {
-            write!(f, "{}{remedy}", if nth == 0 { ". What would help: " } else { "; or " })?;
-        }
         f.write_str(".")
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("out of memory: ")?;
+        self.write_diagnosis(f)?;
+        if !self.remedies.is_empty() {
+            let remedies: Vec<String> = self.remedies.iter().map(Remedy::to_string).collect();
+            write!(f, " What would help: {}.", remedies.join("; or "))?;
+        }
+        self.write_figures(f)
     }
 }
 
@@ -124,7 +227,8 @@ impl fmt::Display for Remedy {
             Self::SmallerChunks => "smaller chunks (FLAGS_vmm_chunk_size_in_mb)",
             Self::DropGraphs => "dropping graphs, or putting their pools to sleep",
             Self::MoreAddresses => "more addresses: a higher limit (ulimit -v), fewer pools, or a fresh pool",
-            Self::MoreCapacity { bytes } => return write!(f, "about {:.2} more capacity", ByteSize(*bytes)),
+            Self::RaiseMemoryFraction => "a higher memory fraction",
+            Self::MoreCapacity { bytes } => return write!(f, "about {} more capacity", size(*bytes)),
         })
     }
 }

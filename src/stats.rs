@@ -1,4 +1,4 @@
-//! What a heap holds, and the driver work that it has done.
+//! What a heap holds, the driver work that it has done, and what that work gained and cost.
 
 use vmheap_planner::{Cost, Prices};
 
@@ -58,7 +58,8 @@ pub struct Work {
     pub unmapped: u64,
     /// Chunks released.
     pub released: u64,
-    /// Memory mapped again, by whatever route: all bytes mapped, less the growth of peak reserved.
+    /// Memory mapped again, by whatever route: all bytes mapped, less the growth of peak reserved. That includes growing
+    /// back after a trim, which [`Metrics::defrag_remapped_bytes`] leaves out.
     pub remapped_bytes: u64,
     /// Bytes copied to move blocks.
     pub copied_bytes: u64,
@@ -107,4 +108,65 @@ impl Work {
             modelled_ms: (self.modelled_ms - earlier.modelled_ms).max(0.0),
         }
     }
+}
+
+/// The figures that say whether vmheap helped a job, and what it cost. From [`Heap::metrics`](crate::Heap::metrics).
+///
+/// They are all of one moment, and have the same names in C and Python. Each is a single number, so they can go straight
+/// to a metrics system. Those described as totals never fall.
+///
+/// ```
+/// const GIB: u64 = 1 << 30;
+/// let heap = vmheap::Heap::sim(vmheap::Config::default().with_capacity(4 * GIB))?;
+/// let [a, _b, c, _d] = heap.alloc_batch([GIB; 4])?;
+/// drop((a, c));
+/// let _large = heap.alloc(2 * GIB)?;
+/// assert_eq!(heap.metrics().rescued_requests, 1);
+/// # Ok::<(), vmheap::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// The most that the heap may reserve.
+    pub capacity_bytes: u64,
+    /// Physical memory held.
+    pub reserved_bytes: u64,
+    /// The most of that since the peaks were reset.
+    pub peak_reserved_bytes: u64,
+    /// Bytes in live blocks, after rounding.
+    pub allocated_bytes: u64,
+    /// The most of those since the peaks were reset.
+    pub peak_allocated_bytes: u64,
+    /// Bytes in freed blocks that a stream or a graph may still be using.
+    pub awaiting_bytes: u64,
+    /// Free bytes that share a chunk with something else, and so cannot be remapped or given back.
+    pub stranded_bytes: u64,
+    /// The total of non-empty blocks allocated.
+    pub allocations: u64,
+    /// The total of requests that ran out of memory.
+    pub failures: u64,
+    /// The total of requests that only defragmenting could serve: no free span held them, and the heap could not have
+    /// grown by enough. A batch counts once.
+    pub rescued_requests: u64,
+    /// The total of calls that moved free chunks or blocks to make room, whether asked to or for an allocation.
+    pub compactions: u64,
+    /// The total of bytes in free chunks that the driver mapped at a new address. Unlike [`Work::remapped_bytes`], it
+    /// leaves out memory that was given back, by a trim or a sleep, and later taken again.
+    pub defrag_remapped_bytes: u64,
+    /// The total of bytes copied to move blocks.
+    pub copied_bytes: u64,
+    /// The total of movable blocks that were given another address.
+    pub moved_blocks: u64,
+    /// The total of times that the heap made the host wait for the device.
+    pub host_waits: u64,
+    /// The total of times that it made a stream wait for another.
+    pub stream_waits: u64,
+    /// The total of stalls: calls to the heap that spent time in the driver, or waited for the device.
+    pub stalls: u64,
+    /// The total measured time in the driver's calls that create, map, unmap, release, copy or count memory.
+    pub driver_seconds: f64,
+    /// The total measured time for which the host waited for the device.
+    pub wait_seconds: f64,
+    /// The most of both that one call has taken since the peaks were reset.
+    pub longest_stall_seconds: f64,
 }

@@ -9,6 +9,7 @@ use crate::error::ConfigError;
 pub(super) const MEMORY_LIMIT: &str = "FLAGS_gpu_memory_limit_mb";
 pub(super) const CHUNK_SIZE: &str = "FLAGS_vmm_chunk_size_in_mb";
 pub(super) const PRE_ALLOC: &str = "FLAGS_vmm_pre_alloc_in_mb";
+pub(super) const RECORD_LAST_EVENTS: &str = "FLAGS_vmm_record_last_events";
 const SLACK_RATIO: &str = "FLAGS_vmm_slack_ratio";
 const PRICES: &str = "FLAGS_vmm_prices";
 
@@ -18,6 +19,7 @@ const MEBIBYTES: &str = "a whole number of MiB, 0 or more, written without a uni
 const RATIO: &str = "a number, 0 or more, such as 0.005";
 const SECONDS: &str = "a number of seconds above 0, such as 30 or 0.5";
 const PRICE_LIST: &str = "a list of times in microseconds, each 0 or more, such as create=20,map=72,unmap=38,release=30,copy=3,copy_per_gib=800";
+const COUNT: &str = "a whole number, 0 or more, such as 200000";
 
 /// Paddle's allocator flags that vmheap does not have. Whoever sets one expects an effect.
 const PADDLE_ONLY: &[&str] = &[
@@ -107,6 +109,7 @@ const FLAGS: &[Flag] = &[
     flag!(PRE_ALLOC, pre_alloc, MEBIBYTES, mebibytes, show_mib),
     flag!(PRICES, prices, PRICE_LIST, prices, |it: Prices| Value::Text(it.to_string())),
     flag!("FLAGS_vmm_record_dir", record_dir, "a folder", |it: &str| Some(Some(it.into())), show_path),
+    flag!(RECORD_LAST_EVENTS, record_last_events, COUNT, |it: &str| it.parse().ok(), show_count),
     flag!("FLAGS_vmm_exportable", exportable, BOOLEAN, boolean, Value::Bool),
     flag!("FLAGS_vmm_share_dir", share_dir, "a folder", |it: &str| Some(Some(it.into())), show_path),
     flag!("FLAGS_vmm_share_timeout_in_s", share_timeout, SECONDS, seconds, show_seconds),
@@ -155,6 +158,10 @@ fn prices(text: &str) -> Option<Prices> {
 
 fn show_gib(bytes: Option<u64>) -> Value {
     bytes.map_or(Value::Unset, |bytes| Value::Number(bytes as f64 / GIB as f64))
+}
+
+fn show_count(count: usize) -> Value {
+    Value::Number(count as f64)
 }
 
 fn show_mib(bytes: u64) -> Value {

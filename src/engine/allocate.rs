@@ -5,7 +5,6 @@ use vmheap_planner::{
 };
 
 use super::compact::{self, Baseline};
-use super::journal::Subject;
 use super::placer::{Copying, Placements, Placer, total_of};
 use super::restrictions::Urgency;
 use super::streams::{DEFAULT_STREAM, Poll};
@@ -129,13 +128,7 @@ fn place_after_miss(
 }
 
 fn out_of_memory(state: &mut State, placer: &Placer, sizes: &[u64]) -> Error {
-    let requested = total_of(sizes);
-    state.journal.counters().fail();
-    let size = requested.min(i64::MAX as u64) as i64;
-    state
-        .journal
-        .emit(EventKind::OutOfMemory, Subject { size, ..state.subject(placer.pool, Some(placer.stream)) });
-    explain::out_of_memory(state, placer.pool, placer.stream, requested, placer.permissions(state))
+    explain::out_of_memory(state, placer.pool, placer.stream, total_of(sizes), placer.permissions(state))
 }
 
 /// Counts a placed block as the caller's, and reports it.

@@ -10,6 +10,7 @@
 //! here. That a copy comes after every use of its bytes is a rule of plans, which the planner's checker enforces.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use smallvec::SmallVec;
 use vmheap_planner::{
@@ -55,6 +56,15 @@ impl Executor {
 
     pub(super) fn bytes_at(&self, arena: ArenaId, extent: Extent) -> DeviceBytes {
         DeviceBytes { address: self.address_of(arena, extent.start), size: extent.size() }
+    }
+
+    pub(super) fn device_size(&self) -> Bytes {
+        self.driver.device().total_bytes
+    }
+
+    /// The capacity before any memory fraction.
+    pub(super) fn full_capacity(&self) -> Bytes {
+        self.full_capacity
     }
 
     /// The handles of the chunks at some mapped slots.
@@ -175,6 +185,7 @@ impl Executor {
         }
         let mut result = Ok(());
         self.driver.in_context(&mut || result = execution.run(&plan.steps));
+        execution.parts.journal.count_remapping();
         result
     }
 }
@@ -206,6 +217,19 @@ fn run_length(steps: &[Step]) -> usize {
     1 + steps.windows(2).take_while(|pair| follows(pair)).count()
 }
 
+/// Whether a step has the driver work on memory. The others edit the books, or only queue a wait on a stream.
+fn is_timed(step: &Step) -> bool {
+    !matches!(
+        step,
+        Step::Claim(_)
+            | Step::Vacate(_)
+            | Step::Settle(_)
+            | Step::Shift { .. }
+            | Step::ExpectGrowth(_)
+            | Step::Wait(_)
+    )
+}
+
 /// One plan on its way through the driver.
 struct Execution<'a> {
     driver: &'a dyn Driver,
@@ -221,7 +245,14 @@ impl Execution<'_> {
         while !steps.is_empty() {
             let run;
             (run, steps) = steps.split_at(run_length(steps));
-            self.call_driver(run)?;
+            if is_timed(&run[0]) {
+                let began = Instant::now();
+                let called = self.call_driver(run);
+                self.parts.journal.count_driver_time(began.elapsed());
+                called?;
+            } else {
+                self.call_driver(run)?;
+            }
             for step in run {
                 self.enter_in_books(step);
             }

@@ -9,7 +9,7 @@ use super::journal::block_number;
 use crate::breakdown::Breakdown;
 use crate::error::{Error, Result};
 use crate::snapshot::{self, ArenaSnapshot, Snapshot, Span};
-use crate::stats::{Metric, Work};
+use crate::stats::{Metric, Metrics, Work};
 
 pub(crate) fn rules(state: &State) -> Rules {
     *state.space.rules()
@@ -17,6 +17,10 @@ pub(crate) fn rules(state: &State) -> Rules {
 
 pub(crate) fn work(state: &State) -> Work {
     state.journal.work(&state.space.rules().prices)
+}
+
+pub(crate) fn metrics(state: &State) -> Metrics {
+    state.journal.metrics(&state.space)
 }
 
 /// The physical bytes that one pool holds.
@@ -36,6 +40,7 @@ pub(crate) fn reset_peaks(state: &mut State) {
     for metric in [Metric::Requested, Metric::Allocated, Metric::Active, Metric::Reserved] {
         reset_peak(state, metric);
     }
+    state.journal.reset_longest_stall();
     take_breakdown(state);
 }
 

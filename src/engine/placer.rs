@@ -18,12 +18,15 @@
 //! The driver may still refuse. If it refuses a chunk, what the heap holds becomes the ceiling. If it refuses anything
 //! else, such as a mapping, the heap unmaps its stale slots and tries again, and then gives back more and more chunks.
 
+use std::time::Instant;
+
 use smallvec::{SmallVec, smallvec};
 use vmheap_planner::{
     ArenaId, BlockFlags, BlockId, Bytes, Cost, Permissions, Plan, Planner, Policy, PoolId, Request, Route,
     Space, Step, StreamId, round_size,
 };
 
+use super::journal::Journal;
 use super::restrictions::{Restrictions, Urgency};
 use super::state::{Requester, State};
 use super::streams::Poll;
@@ -80,6 +83,11 @@ pub(super) trait Workspace {
 
     /// Makes room for the driver's own needs: unmaps stale slots, and releases free chunks down to `permissions.ceiling`.
     fn relieve_driver(&mut self, permissions: Permissions) -> Attempt<()>;
+
+    /// Where the heap's metrics are kept. A dry run has none.
+    fn journal(&mut self) -> Option<&mut Journal> {
+        None
+    }
 }
 
 impl Workspace for State {
@@ -133,6 +141,10 @@ impl Workspace for State {
     fn relieve_driver(&mut self, permissions: Permissions) -> Attempt<()> {
         trim::relieve_driver(self, permissions)
     }
+
+    fn journal(&mut self) -> Option<&mut Journal> {
+        Some(&mut self.journal)
+    }
 }
 
 /// What one call has learnt about the device's memory.
@@ -160,6 +172,8 @@ pub(super) struct Placer {
     budget: Budget,
     urgency: Urgency,
     has_emptied_other_pools: bool,
+    /// It has moved memory for a request that growing could not have served.
+    is_rescue: bool,
     limits: DeviceLimits,
     waits: usize,
 }
@@ -175,6 +189,7 @@ impl Placer {
             budget,
             urgency: Urgency::Routine,
             has_emptied_other_pools: false,
+            is_rescue: false,
             limits: DeviceLimits {
                 ceiling: Bytes::MAX,
                 comfortable_ceiling: Bytes::MAX,
@@ -261,6 +276,11 @@ impl Placer {
             give_back(workspace, &mut placements);
         }
         if is_placed? {
+            if std::mem::take(&mut self.is_rescue)
+                && let Some(journal) = workspace.journal()
+            {
+                journal.count_rescue();
+            }
             return Ok(Some(placements));
         }
         if self.urgency == Urgency::Routine && workspace.restrictions().last_resort_allows_more() {
@@ -316,10 +336,11 @@ impl Placer {
         }
         // Each request alone may fit the device, and take all that it has, although the batch does not.
         let space = workspace.space();
-        let least_growth = total_of(sizes).saturating_sub(space.reserved() - space.resident());
+        let (reserved, granularity) = (space.reserved(), space.rules().small_chunk);
+        let least_growth = total_of(sizes).saturating_sub(reserved - space.resident());
         if sizes.len() > 1 && least_growth > 0 {
-            self.ask_device(workspace, least_growth.next_multiple_of(space.rules().small_chunk))?;
-            if space.reserved() + least_growth > self.limits.ceiling {
+            self.ask_device(workspace, least_growth.next_multiple_of(granularity))?;
+            if reserved + least_growth > self.limits.ceiling {
                 return Ok(false);
             }
         }
@@ -449,6 +470,7 @@ impl Placer {
                         if !self.is_within_budget(workspace, plan) {
                             return Ok(None);
                         }
+                        self.note_if_rescue(workspace, request, plan);
                         workspace.execute(plan, permissions, 0)?;
                     }
                     continue;
@@ -470,6 +492,7 @@ impl Placer {
             {
                 continue;
             }
+            self.note_if_rescue(workspace, request, &plan);
             let reserved_before = workspace.space().reserved();
             match workspace.execute(&plan, permissions, room) {
                 Ok(()) if room > 0 => return Ok(Some(plan.arena)),
@@ -503,9 +526,38 @@ impl Placer {
         route(permissions)
     }
 
+    /// For the metrics: notes whether `plan`, which is about to run, moves memory because growing cannot serve `request`.
+    /// It goes by the driver's last answer about free memory, since counting must not cost a driver call.
+    fn note_if_rescue(&mut self, workspace: &mut impl Workspace, request: Request, plan: &Plan) {
+        let moves_memory = |step: &Step| matches!(step, Step::Vacate(_) | Step::Move(_) | Step::Shift { .. });
+        if self.is_rescue || !plan.steps.iter().any(moves_memory) {
+            return;
+        }
+        let Some(journal) = workspace.journal() else { return };
+        let ceiling = journal.device_ceiling().min(self.limits.ceiling);
+        let (space, arena) = (workspace.space(), workspace.space().arena(request.arena));
+        let room = ceiling.min(space.rules().capacity).saturating_sub(space.reserved());
+        self.is_rescue = if room >= request.size.next_multiple_of(arena.chunk_size()) {
+            false
+        } else if room < arena.chunk_size() && !space.is_shared() {
+            true
+        } else {
+            // A free span at the edge of the mapped memory, or another stream's, may make up the rest.
+            let growing =
+                Permissions { ceiling, remap: false, unmap: false, copy: false, ..Permissions::ALL };
+            Planner::new(space, workspace.policy(), growing).shortfall(request) != Some(0)
+        };
+    }
+
     /// Returns whether the heap can grow by `growth` in comfort. If not, the limits are lower now.
-    fn ask_device(&mut self, workspace: &impl Workspace, growth: Bytes) -> Result<bool> {
+    fn ask_device(&mut self, workspace: &mut impl Workspace, growth: Bytes) -> Result<bool> {
+        let asked_at = Instant::now();
         let Some(room) = workspace.room_on_device(growth)? else { return Ok(true) };
+        let ceiling = workspace.space().reserved().saturating_add(room);
+        if let Some(journal) = workspace.journal() {
+            journal.count_driver_time(asked_at.elapsed());
+            journal.note_device_ceiling(ceiling);
+        }
         let space = workspace.space();
         let comfortable_room = room.saturating_sub(drivers_share(space));
         if growth <= comfortable_room {
@@ -513,7 +565,7 @@ impl Placer {
         }
         self.limits.comfortable_ceiling = space.reserved() + comfortable_room;
         if growth > room {
-            self.limits.ceiling = self.limits.ceiling.min(space.reserved() + room);
+            self.limits.ceiling = self.limits.ceiling.min(ceiling);
         }
         Ok(false)
     }

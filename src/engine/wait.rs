@@ -71,7 +71,7 @@ impl Blocked {
             Wait::Work(marks) => {
                 match state.streams.fences_for(&marks, &mut state.space, &mut state.journal)? {
                     Some(fences) => {
-                        state.journal.count_host_waits(fences.count());
+                        state.journal.begin_host_waits(fences.count());
                         Ok(Self::Fences(fences))
                     }
                     None => Self::begin(state, Wait::Device),
@@ -82,7 +82,7 @@ impl Blocked {
                     return Err(Error::CaptureOpen("wait for the device"));
                 }
                 state.captures.hold_off();
-                state.journal.count_host_waits(1);
+                state.journal.begin_host_waits(1);
                 let work = state.streams.begin_device_wait(&mut state.space, &mut state.journal);
                 Ok(Self::Device(work, state.captures.dropped_so_far()))
             }
@@ -102,6 +102,7 @@ impl Blocked {
 
     /// Enters what the wait has shown, given the `outcome` of [`block`](Self::block).
     pub(super) fn end(self, state: &mut State, outcome: Result<()>) -> Result<()> {
+        state.journal.end_host_waits();
         match self {
             Self::Fences(fences) => {
                 outcome?;

@@ -16,7 +16,7 @@ fn huge_sizes_run_out_of_memory_and_change_nothing() {
             assert!(!heap.try_alloc_batch(&sizes) && !heap.plan(&sizes).unwrap().fits);
             assert!(!heap.compact_for(&sizes).unwrap().fits);
         }
-        assert!(heap.alloc(size).unwrap_err().to_string().starts_with("out of memory: cannot allocate"));
+        assert!(heap.alloc(size).unwrap_err().to_string().starts_with("out of memory: not fragmentation: "));
     }
     assert_eq!(layout(&heap), before);
     heap.validate().unwrap();

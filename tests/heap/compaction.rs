@@ -144,7 +144,10 @@ fn each_compaction_is_logged_with_its_cause_and_result() {
         "relocated 2.0 MiB, copied 0 B, reserved 6.0 MiB -> 6.0 MiB, largest free span 2.0 MiB -> 4.0 MiB";
     let cases = [
         (logged(|| explicit.heap.compact()), format!("on request: {result}")),
-        (logged(|| batch.heap.compact_for(&[4 * MIB])), format!("for a batch of 4.0 MiB (rule 4): {result}")),
+        (
+            logged(|| batch.heap.compact_for(&[4 * MIB])),
+            format!("for a batch of 4.0 MiB (rule largest_spans_fall_short): {result}"),
+        ),
         (logged(|| refused.heap.compact_for(&[5 * MIB])), "it does not fit".into()),
         (logged(|| allocation.heap.alloc(4 * MIB)), "for an allocation of 4.0 MiB: relocated 2.0 MiB".into()),
     ];

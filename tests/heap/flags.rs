@@ -36,6 +36,7 @@ fn each_flag_takes_the_type_that_flags_md_gives() {
             "microseconds" => {
                 (&["create=1,map=2,unmap=3,release=4,copy=5,copy_per_gib=6"], &["1", "map=-1", "mop=1"])
             }
+            "whole number" => (&["0", "200000"], &["-1", "1.5", "1e6"]),
             "seconds, fractions allowed" => (&["0.5", "30"], &["0", "-1", "inf", "1e30", "30s"]),
             "folder" => (&["/some where"], &[]),
             _ => panic!("{name} has an unknown type: {kind}"),
@@ -54,7 +55,7 @@ fn each_flag_takes_the_type_that_flags_md_gives() {
 #[test]
 fn each_flag_sets_its_own_field() {
     type Case = (&'static str, &'static str, fn(&mut Config));
-    let cases: [Case; 16] = [
+    let cases: [Case; 17] = [
         ("enable_compact_mem", "0", |it| it.enable_compact = false),
         ("max_reserved_threshold_in_gb", "1.5", |it| it.max_reserved_threshold = Some(1536 * MIB)),
         ("cur_allocated_threshold_in_gb", "0", |it| it.cur_allocated_threshold = Some(0)),
@@ -68,6 +69,7 @@ fn each_flag_sets_its_own_field() {
         ("vmm_pre_alloc_in_mb", "6", |it| it.pre_alloc = 6 * MIB),
         ("vmm_prices", "map = 9, copy=1", |it| (it.prices.map, it.prices.copy) = (9.0, 1.0)),
         ("vmm_record_dir", "traces", |it| it.record_dir = Some("traces".into())),
+        ("vmm_record_last_events", "7", |it| it.record_last_events = 7),
         ("vmm_exportable", "0", |it| it.exportable = false),
         ("vmm_share_dir", "/run/job", |it| it.share_dir = Some("/run/job".into())),
         ("vmm_share_timeout_in_s", "0.5", |it| it.share_timeout = std::time::Duration::from_millis(500)),

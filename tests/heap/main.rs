@@ -6,6 +6,7 @@ mod compaction;
 mod events;
 mod flags;
 mod hot_path;
+mod metrics;
 mod out_of_memory;
 mod paddle;
 mod pools;

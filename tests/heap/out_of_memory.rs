@@ -2,7 +2,8 @@
 
 use proptest::prelude::*;
 use vmheap::Remedy::{
-    DropGraphs, EnableRemapping, EndTheCapture, MoreCapacity, MovableBlocks, SmallerChunks,
+    DropGraphs, EnableRemapping, EndTheCapture, MoreCapacity, MovableBlocks, RaiseMemoryFraction,
+    SmallerChunks,
 };
 use vmheap::{Heap, OutOfMemory};
 
@@ -23,17 +24,21 @@ fn every_figure() {
     let named: Vec<_> = oom.obstacles.iter().map(|it| (it.address, it.size, it.strands)).collect();
     let blame = |nth: usize, strands| (scene.fixed[nth].address(), scene.fixed[nth].size(), strands);
     assert_eq!(named, [blame(1, 3 * MIB), blame(0, 2 * MIB), blame(2, MIB / 2)]);
-    assert_eq!(oom.remedies, [MovableBlocks, SmallerChunks, MoreCapacity { bytes: 4 * MIB }]);
+    assert_eq!(
+        oom.remedies,
+        [MovableBlocks, SmallerChunks, RaiseMemoryFraction, MoreCapacity { bytes: 4 * MIB }]
+    );
     let [first, second, third] = [0, 1, 2].map(|nth| named[nth].0);
     assert_eq!(
         oom.to_string(),
         format!(
-            "out of memory: cannot allocate 8.00 MiB. Of a capacity of 20.00 MiB, 20.00 MiB is reserved: 6.50 MiB \
+            "out of memory: fragmentation: 9.50 MiB is unused, but in pieces that cannot be joined, under a memory \
+             fraction of 0.625 (20.00 MiB). What would help: movable blocks, unpinned and with compaction allowed; or \
+             smaller chunks (FLAGS_vmm_chunk_size_in_mb); or a higher memory fraction; or about 4.00 MiB more \
+             capacity. The request was for 8.00 MiB. Of a capacity of 20.00 MiB, 20.00 MiB is reserved: 6.50 MiB \
              live, 4.00 MiB awaiting streams or graphs, and 9.50 MiB free. The largest free span is 7.00 MiB, and \
              5.50 MiB is stranded in partly used chunks: 3.00 MiB by the 2.00 MiB block at {first:#x}, 2.00 MiB by \
-             the 1.00 MiB block at {second:#x}, 512.00 KiB by the 512.00 KiB block at {third:#x}. What would help: \
-             movable blocks, unpinned and with compaction allowed; or smaller chunks (FLAGS_vmm_chunk_size_in_mb); \
-             or about 4.00 MiB more capacity."
+             the 1.00 MiB block at {second:#x}, 512.00 KiB by the 512.00 KiB block at {third:#x}."
         )
     );
 }
@@ -43,7 +48,35 @@ fn a_device_that_is_simply_full_needs_capacity_alone() {
     let scene = Scene::full(MIB, 2 * PAGE, "U1 F3");
     assert_eq!(refusal(&scene.heap, 12 * MIB).remedies, [MoreCapacity { bytes: 12 * MIB }]);
     let movable = Scene::full(MIB, PAGE, "M1 F1 M1 F1 M1 F1");
-    assert_eq!(refusal(&movable.heap, 5 * MIB).remedies, [MoreCapacity { bytes: 2 * MIB }]);
+    assert_eq!(
+        refusal(&movable.heap, 5 * MIB).remedies,
+        [RaiseMemoryFraction, MoreCapacity { bytes: 2 * MIB }]
+    );
+}
+
+fn first_sentence(heap: &Heap, size: u64) -> String {
+    refusal(heap, size).to_string().split(". ").next().unwrap().to_owned()
+}
+
+#[test]
+fn the_first_sentence_is_the_answer_and_names_a_limit() {
+    let heap = Heap::sim(config(1000 * MIB, PAGE)).unwrap();
+    let _live = heap.alloc(400 * MIB).unwrap();
+    assert_eq!(first_sentence(&heap, 1228 * MIB), "out of memory: not fragmentation: 628.00 MiB short");
+    heap.set_memory_fraction(0.7).unwrap();
+    assert_eq!(
+        first_sentence(&heap, 400 * MIB),
+        "out of memory: not fragmentation: 100.00 MiB short, under a memory fraction of 0.7 (700.00 MiB)"
+    );
+    assert!(refusal(&heap, 600 * MIB).remedies.contains(&RaiseMemoryFraction));
+    assert!(!refusal(&heap, 602 * MIB).remedies.contains(&RaiseMemoryFraction));
+
+    let mut limited = config(1000 * MIB, PAGE);
+    limited.memory_limit = Some(100 * MIB);
+    assert_eq!(
+        first_sentence(&Heap::sim(limited).unwrap(), 101 * MIB),
+        "out of memory: not fragmentation: 1.00 MiB short, under a configured limit of 100.00 MiB"
+    );
 }
 
 #[test]
@@ -70,8 +103,10 @@ fn a_capture_and_then_its_graph_are_blamed() {
     let oom = refusal(heap, 8 * MIB);
     assert_eq!(
         (oom.private, &oom.remedies[..]),
-        (4 * MIB, &[DropGraphs, MoreCapacity { bytes: 4 * MIB }][..])
+        (4 * MIB, &[DropGraphs, RaiseMemoryFraction, MoreCapacity { bytes: 4 * MIB }][..])
     );
+    let answer = "not fragmentation: 4.00 MiB short while streams or graphs hold 4.00 MiB of freed memory";
+    assert!(oom.to_string().contains(answer), "{oom}");
     drop(graph);
     heap.alloc(8 * MIB).unwrap();
 }
