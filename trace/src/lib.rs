@@ -56,7 +56,7 @@ pub use crate::error::{ReadError, ReadErrorKind};
 pub use crate::expandable::{ExpandableOutcome, ExpandableSegments};
 pub use crate::options::{Limits, ReadOptions};
 pub use crate::recorder::{RecordError, Recorder};
-pub use crate::replay::{BatchOutcome, Failure, Outcome, Progress, Replay, ReplayError};
+pub use crate::replay::{BatchOutcome, Failure, Forecast, Outcome, Progress, Replay, ReplayError, Stall};
 pub use crate::row::{Batch, BlockSlot, FenceSlot, GraphSlot, Op, PoolSlot, Row, StreamSlot};
 pub use crate::snapshot::{MemoryHistory, TorchSnapshot};
 pub use crate::torch_recording::{RecordedAllocator, RecordedOom, TorchRecording};

@@ -117,7 +117,8 @@ impl Trace {
         })
     }
 
-    /// The capacity of the heap that a [`Recorder`](crate::Recorder) wrote this trace from, if one did.
+    /// The capacity of the heap that a [`Recorder`](crate::Recorder) wrote this trace from, if one did. If the
+    /// heap ran out of memory, it is what the heap could reserve at its last failure.
     /// For a snapshot, see [`RecordedOom::usable_device_bytes`](crate::RecordedOom::usable_device_bytes).
     pub fn heap_capacity(&self) -> Option<u64> {
         self.heap_capacity

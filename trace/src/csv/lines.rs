@@ -25,7 +25,7 @@ pub(super) struct Lines<'a> {
     pub(super) number: u32,
     /// Whether a line break follows it.
     pub(super) finished: bool,
-    /// From the recorder's comment, once that has been passed.
+    /// From the last of the recorder's comments that has been passed.
     pub(super) heap_capacity: Option<u64>,
 }
 
@@ -48,6 +48,7 @@ impl<'a> Lines<'a> {
             if !text.is_empty() && !is_comment(text) {
                 return Ok(true);
             }
+            self.heap_capacity = origin::capacity_at_failure(text).or(self.heap_capacity);
         }
         Ok(false)
     }

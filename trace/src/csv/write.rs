@@ -33,6 +33,11 @@ impl<W: Write> RowWriter<W> {
         Self::with_version(out, VERSION)
     }
 
+    /// For output that has its header already, in the newest format version.
+    pub(crate) fn continuing(out: W) -> Self {
+        Self { out, line: Vec::new(), columns: Column::NAMES.len() }
+    }
+
     fn with_version(mut out: W, version: u64) -> io::Result<Self> {
         let columns = if version == 1 { Column::Batch as usize + 1 } else { Column::NAMES.len() };
         writeln!(out, "{}", Column::NAMES[..columns].join(","))?;
@@ -89,6 +94,10 @@ impl<W: Write> RowWriter<W> {
     /// Flushes the output.
     pub fn flush(&mut self) -> io::Result<()> {
         self.out.flush()
+    }
+
+    pub(crate) fn get_ref(&self) -> &W {
+        &self.out
     }
 
     /// Gives the output back, unflushed.

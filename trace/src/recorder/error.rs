@@ -16,7 +16,7 @@ pub enum RecordError {
         /// What the operating system said.
         error: io::Error,
     },
-    /// The heap cannot be listened to.
+    /// The heap cannot be listened to, or an argument is not allowed.
     #[error("cannot record: {0}")]
     Heap(#[from] vmheap::Error),
 }

@@ -5,6 +5,7 @@ mod memory;
 mod outcome;
 mod player;
 mod search;
+mod stalls;
 mod stamps;
 mod verifier;
 
@@ -13,7 +14,7 @@ use vmheap::{Backend, Config, Heap};
 
 pub use self::error::ReplayError;
 use self::error::Stop;
-pub use self::outcome::{BatchOutcome, Failure, Outcome};
+pub use self::outcome::{BatchOutcome, Failure, Forecast, Outcome, Stall};
 use self::player::{Care, Player};
 use self::search::Probe;
 use crate::{Op, Trace};
@@ -146,6 +147,7 @@ impl Replay {
             final_reserved_bytes: stats.reserved.current,
             verified_blocks,
             batches: std::mem::take(&mut player.batches),
+            stalls: std::mem::take(&mut player.stalls),
             work,
             work_second_half: halfway.filter(|_| oom.is_none()).map(|halfway| work.since(&halfway)),
             oom,

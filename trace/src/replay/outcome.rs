@@ -22,6 +22,8 @@ pub struct Outcome {
     pub verified_blocks: u64,
     /// Each batch that the predictor judged.
     pub batches: Vec<BatchOutcome>,
+    /// Each time that making room for a request called the driver or made the host wait, in order.
+    pub stalls: Vec<Stall>,
     /// The heap's own driver work, up to the last row.
     pub work: Work,
     /// The part of it after step number `steps / 2`, if there are two steps and the trace completed.
@@ -78,4 +80,34 @@ pub struct BatchOutcome {
     pub rule: Rule,
     /// What `compact_for` did, if the answer was yes.
     pub compaction: Option<Box<Compaction>>,
+}
+
+/// A call that mapped or copied memory, or made the host wait, to make room for a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Stall {
+    /// The request's line, or its batch's first.
+    pub line: u32,
+    /// Whether the predictor saw it coming.
+    pub forecast: Forecast,
+    /// It remapped free chunks or copied blocks. Otherwise the heap only grew, or waited.
+    pub is_compaction: bool,
+    /// Its driver time at the configured prices. Not measured.
+    pub modelled_ms: f64,
+    /// The most that had been reserved before it, which [`Rule::LittleReserved`] compares with its threshold.
+    pub peak_reserved_bytes: u64,
+    /// What was allocated before it, which [`Rule::LittleAllocated`] compares with its threshold.
+    pub allocated_bytes: u64,
+}
+
+/// What the predictor had said before a [`Stall`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Forecast {
+    /// It said yes, so the stall came in `compact_for`, at a time that an operator could choose.
+    Foreseen,
+    /// The stall came in the allocation, although the predictor had been asked and had decided by this rule.
+    Missed(Rule),
+    /// The request was in no batch, so the predictor was not asked.
+    NotAsked,
 }

@@ -59,6 +59,34 @@ fn no_file_is_overwritten_and_dropping_ends_a_recording() {
 }
 
 #[test]
+fn files_are_told_apart_by_host_and_rank() {
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    let host = host.trim();
+    if let Some((heap, whole)) = job() {
+        let folder = whole.path().parent().unwrap();
+        assert!(folder.ends_with(format!("{host}/rank12")), "{folder:?}");
+        let (ring, id) = (Recorder::keep_last(&heap, folder, 1).unwrap(), std::process::id());
+        assert!(ring.path().ends_with(format!("vmheap-{host}-rank12-{id}-device0.csv")), "{ring:?}");
+        for path in [whole.path(), ring.save().unwrap()] {
+            assert!(
+                fs::read_to_string(path)
+                    .unwrap()
+                    .contains(&format!(" Host {host}, rank 12, process {id}.\n"))
+            );
+        }
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let mut command =
+        as_job("files_are_told_apart_by_host_and_rank", &folder.path().join("{host}/rank{rank}"));
+    let output = command
+        .envs([("RANK", "../x"), ("OMPI_COMM_WORLD_RANK", "12"), ("SLURM_PROCID", "1")])
+        .output()
+        .unwrap();
+    assert!(output.status.success() && folder.path().join(host).exists(), "{output:?}");
+}
+
+#[test]
 fn a_folder_that_cannot_be_made_is_named() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let error = Recorder::start(&heap(), file.path().join("below")).unwrap_err();
@@ -75,6 +103,7 @@ fn a_write_error_ends_the_recording_and_not_the_job() {
             libc::setrlimit(libc::RLIMIT_FSIZE, &limit);
         }
         (0..1000).for_each(|_| drop(heap.alloc(MIB).unwrap()));
+        assert!(recorder.save().is_err());
         let Err(RecordError::Write { error, .. }) = recorder.finish() else { panic!("no write error") };
         return assert_eq!(error.kind(), std::io::ErrorKind::FileTooLarge);
     }
@@ -117,7 +146,7 @@ fn a_forked_child_writes_nothing() {
     if child == 0 {
         drop((block, heap.alloc(MIB)));
         heap.mark_step();
-        let failed = tape.recorder.finish().is_err();
+        let failed = tape.recorder.save().is_ok() || tape.recorder.finish().is_err();
         drop(heap);
         // SAFETY: it may be called at any time.
         unsafe { libc::_exit(failed.into()) }

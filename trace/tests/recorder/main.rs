@@ -3,6 +3,7 @@
 mod fidelity;
 mod files;
 mod random;
+mod ring;
 mod rows;
 
 use tempfile::TempDir;
@@ -21,6 +22,11 @@ impl Tape {
     fn start(heap: &Heap) -> Self {
         let folder = tempfile::tempdir().unwrap();
         Self { recorder: Recorder::start(heap, &folder).unwrap(), _folder: folder }
+    }
+
+    fn keep_last(heap: &Heap, events: usize) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        Self { recorder: Recorder::keep_last(heap, &folder, events).unwrap(), _folder: folder }
     }
 
     fn text(self) -> String {

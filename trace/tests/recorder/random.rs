@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use vmheap::{Block, Capture, Checkpoint, Config, Graph, Heap, Movable, Pinned, Pool, Sleep, Stream};
-use vmheap_trace::Replay;
+use vmheap_trace::{Replay, Trace};
 
 use crate::{MIB, Tape};
 
@@ -88,6 +88,14 @@ impl Program {
     }
 }
 
+fn live_at_end(trace: &Trace) -> u64 {
+    let mut live = 0;
+    let outcome =
+        Replay::sim(Config::default()).run_observed(trace, |at| live = at.heap.stats().requested.current);
+    assert!(outcome.unwrap().oom.is_none());
+    live
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 128,
@@ -115,5 +123,16 @@ proptest! {
             prop_assert!(outcome?.oom.is_none());
             prop_assert_eq!(left, 0);
         }
+    }
+
+    #[test]
+    fn the_newest_events_replay_to_the_same_end_as_all_of_them(
+        calls in prop::collection::vec((0..36_u8, 0..60_usize, 0..12_usize, 1..20 * MIB), 0..200),
+        kept in 1..80_usize,
+    ) {
+        let mut program = Program::new();
+        let (whole, ring) = (Tape::start(&program.heap), Tape::keep_last(&program.heap, kept));
+        calls.iter().for_each(|&call| _ = program.call(call));
+        prop_assert_eq!(live_at_end(&ring.trace()), live_at_end(&whole.trace()));
     }
 }

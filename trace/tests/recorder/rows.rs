@@ -66,7 +66,7 @@ fn a_block_is_freed_when_the_pin_that_outlived_it_ends() {
 }
 
 #[test]
-fn a_wake_that_failed_has_no_row() {
+fn a_wake_that_ran_out_of_memory_is_a_failed_request() {
     let heap = heap();
     let (pool, tape) = (heap.new_pool().unwrap(), Tape::start(&heap));
     let _weights = pool.on(heap.default_stream()).alloc(40 * MIB).unwrap();
@@ -75,7 +75,7 @@ fn a_wake_that_failed_has_no_row() {
     pool.wake().unwrap_err();
     drop(other);
     pool.wake().unwrap();
-    assert_eq!(ops(tape), "alloc sleep alloc free wake");
+    assert_eq!(ops(tape), "alloc sleep alloc oom free wake");
 }
 
 #[test]

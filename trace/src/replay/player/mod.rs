@@ -7,7 +7,8 @@ use vmheap::{Fence, Heap, On, Pinned, Pool, Stream};
 use self::pools::GraphState;
 use super::error::Stop;
 use super::memory::{Live, Memory};
-use super::outcome::BatchOutcome;
+use super::outcome::{BatchOutcome, Forecast, Stall};
+use super::stalls::Before;
 use super::verifier::{Origin, Verifier};
 use crate::{Batch, BlockSlot, Op, PoolSlot, Row, StreamSlot, Trace};
 
@@ -36,6 +37,7 @@ pub(super) struct Player<'a> {
     sizes: Vec<u64>,
     verifier: Verifier,
     pub(super) batches: Vec<BatchOutcome>,
+    pub(super) stalls: Vec<Stall>,
 }
 
 fn is_continued(row: &Row) -> bool {
@@ -66,6 +68,7 @@ impl<'a> Player<'a> {
             sizes: Vec::new(),
             verifier: Verifier::new(heap, trace.block_slots()),
             batches: Vec::new(),
+            stalls: Vec::new(),
         })
     }
 
@@ -137,12 +140,19 @@ impl<'a> Player<'a> {
         };
         self.sizes.clear();
         self.sizes.extend(allocs().map(|(_, bytes, _)| bytes));
+        let (line, mut forecast) = (rows[0].line, Forecast::NotAsked);
         if care >= Care::Predict && batch != Batch::None {
             let prediction = on.predict(&self.sizes);
-            let compaction =
-                prediction.needs_compact.then(|| on.compact_for(&self.sizes).map(Box::new)).transpose()?;
-            self.batches.push(BatchOutcome { line: rows[0].line, rule: prediction.rule, compaction });
+            let mut compaction = None;
+            if prediction.needs_compact {
+                let before = Before::read(self.heap);
+                compaction = Some(Box::new(on.compact_for(&self.sizes)?));
+                self.stalls.extend(before.stall(self.heap, line, Forecast::Foreseen));
+            }
+            self.batches.push(BatchOutcome { line, rule: prediction.rule, compaction });
+            forecast = Forecast::Missed(prediction.rule);
         }
+        let before = (care >= Care::Predict).then(|| Before::read(self.heap));
         let mut keep = |memories: &mut dyn Iterator<Item = Memory>| {
             allocs()
                 .zip(memories)
@@ -154,6 +164,7 @@ impl<'a> Player<'a> {
         } else {
             keep(&mut on.alloc_batch(&self.sizes)?.into_iter().map(Memory::Fixed));
         }
+        self.stalls.extend(before.and_then(|before| before.stall(self.heap, line, forecast)));
         queue.model_work();
         if care == Care::PredictAndStamp {
             for (block, size, line) in allocs().filter(|&(_, size, _)| size > 0) {
