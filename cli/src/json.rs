@@ -7,6 +7,7 @@ use vmheap_trace::{ExpandableOutcome, RecordedAllocator, ReplayError, TorchRecor
 use crate::findings::{Findings, Retry};
 use crate::job::{Cause, Job, Refusal};
 use crate::simulator::Simulator;
+use crate::stalls::Score;
 
 pub(crate) fn of(job: &Job, simulator: &Simulator, findings: &Findings) -> Result<Value, ReplayError> {
     let trace = job.recorded;
@@ -23,7 +24,7 @@ pub(crate) fn of(job: &Job, simulator: &Simulator, findings: &Findings) -> Resul
         "oom_message": outcome.oom.as_ref().map(|oom| oom.cause.to_string()),
         "settings": Map::from_iter([capacity].into_iter().chain(settings)),
         "verified_blocks": outcome.verified_blocks,
-        "predictor": { "asked": outcome.batches.len(), "compact": outcome.compacted_batches().count() },
+        "predictor": Score::of(outcome).json(),
         "work": work(&outcome.work),
         "work_second_half": outcome.work_second_half.as_ref().map(work),
         "recording": trace.recording().map(recording),

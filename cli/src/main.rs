@@ -19,6 +19,7 @@ mod output;
 mod replay;
 mod report;
 mod simulator;
+mod stalls;
 mod summary;
 mod tune;
 mod words;

@@ -5,6 +5,7 @@ use crate::backend::Backend;
 use crate::comparison::Comparison;
 use crate::findings::Findings;
 use crate::job::Job;
+use crate::stalls::Score;
 use crate::words::{columns, place};
 
 pub(crate) fn of(
@@ -44,10 +45,7 @@ fn checks(findings: &Findings, backend: Backend) -> Vec<String> {
         Backend::Host => format!("Contents of {} blocks verified on host memory.", outcome.verified_blocks),
         Backend::Cuda => format!("Contents of {} blocks verified on the GPU.", outcome.verified_blocks),
     }];
-    if !outcome.batches.is_empty() {
-        let (judged, compacted) = (outcome.batches.len(), outcome.compacted_batches().count());
-        checks.push(format!("The predictor judged {judged} batches; {compacted} needed compaction."));
-    }
+    checks.extend(Score::of(outcome).lines());
     let timing = findings.ns_per_op.flatten();
     checks.extend(timing.map(|ns| format!("{ns:.0} ns of host CPU time per operation on the warm heap.")));
     checks

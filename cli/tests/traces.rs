@@ -224,3 +224,31 @@ fn a_report_keeps_only_so_many_compactions() {
     assert!(page.contains("The list has the 800 costliest"));
     assert_eq!(page.matches("\"before\":").count(), 800);
 }
+
+#[test]
+fn replay_counts_the_stalls_that_the_predictor_missed_and_tune_finds_thresholds_that_foresee_them() {
+    // The last two requests become batches. The first only grows the heap, and the second remaps.
+    let trace = comb(128 * MIB).replace("alloc,9,134217728,0,", "alloc,9,134217728,0,1");
+    let desk = Desk::with(trace.replace("alloc,10,536870912,0,", "alloc,10,536870912,0,2"));
+    let replay = "replay in --backend sim --capacity 4GiB";
+    let counts = |tally: &Value| [&tally["stalls"], &tally["compactions"]].map(|it| it.as_u64().unwrap());
+    let result = desk.run(&format!("{replay} --json")).json();
+    let tallies = ["foreseen", "missed", "not_asked"].map(|name| &result["predictor"][name]);
+    assert_eq!(tallies.map(counts), [[0, 0], [2, 1], [9, 0]]);
+    assert_eq!(result["predictor"]["missed_by_rule"], json!({ "little_reserved": 2 }));
+    let total_ms: f64 = tallies.iter().map(|tally| tally["modelled_ms"].as_f64().unwrap()).sum();
+    assert!((total_ms - result["work"]["modelled_ms"].as_f64().unwrap()).abs() < 1e-9);
+    let text = desk.run(replay).out;
+    assert!(
+        text.contains("foresaw no stall and missed 2 stalls (1 to remap") && text.contains("`vmheap tune`"),
+        "{text}"
+    );
+
+    let text = desk.run("tune in --capacity 4GiB").out;
+    assert!(text.contains("#   export FLAGS_max_reserved_threshold_in_gb=1.25\n"), "{text}");
+    let exports: Vec<_> =
+        text.lines().filter_map(|line| line.trim_start_matches(['#', ' ']).strip_prefix("export ")).collect();
+    let tuned = desk.run(&format!("{} {replay} --json", exports.join(" "))).json();
+    assert_eq!(["foreseen", "missed"].map(|name| counts(&tuned["predictor"][name])), [[1, 1], [1, 0]]);
+    assert_eq!(desk.run("tune in --capacity 4GiB --json").json()["thresholds"]["after"], tuned["predictor"]);
+}

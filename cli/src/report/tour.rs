@@ -289,7 +289,7 @@ fn cause(compaction: &Compaction) -> String {
                 Rule::Simulated => "a simulation cannot place",
                 _ => "room is wanted for",
             };
-            format!("Predictor rule {}: {finding} a batch of {bytes}", rule.number())
+            format!("Predictor rule {}: {finding} a batch of {bytes}", rule.name())
         }
         Cause::Allocation => {
             format!("Grow-or-remap rule: no free piece holds {bytes}")

@@ -1,6 +1,7 @@
 //! `vmheap tune`. All that it prints but the `export` lines is comment, so a shell can `eval` it.
 
 mod search;
+mod thresholds;
 
 use std::process::ExitCode;
 use std::thread;
@@ -12,6 +13,7 @@ use vmheap::{Config, Heap};
 use vmheap_trace::{ReplayError, Trace};
 
 use self::search::{KNOBS, Search, Trial, values_of};
+use self::thresholds::Suggestion;
 use crate::capacity::Capacity;
 use crate::error::Error;
 use crate::input::Input;
@@ -82,7 +84,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Error> {
             size(peak - capacity)
         );
         if arguments.json {
-            output::print(&format!("{:#}", json!({ "current": null, "front": [], "chosen": null })))?;
+            output::print(&format!(
+                "{:#}",
+                json!({ "current": null, "front": [], "chosen": null, "thresholds": null })
+            ))?;
         }
         return Ok(ExitCode::FAILURE);
     }
@@ -91,15 +96,25 @@ pub(crate) fn run(arguments: &Arguments) -> Result<ExitCode, Error> {
     let pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
     let search = pool.install(|| Search::run(trace, config, arguments.movable))?;
     let chosen = choose(&search, arguments.max_driver_ms);
+    let suggestion = match chosen {
+        Some(chosen) => Suggestion::find(trace, &chosen.config, arguments.movable)?,
+        None => None,
+    };
     output::print(&if arguments.json {
         let front: Vec<_> = search.front().into_iter().map(trial_json).collect();
         format!(
             "{:#}",
-            json!({ "current": trial_json(&search.trials[0]), "front": front, "chosen": chosen.map(trial_json) })
+            json!({
+                "current": trial_json(&search.trials[0]),
+                "front": front,
+                "chosen": chosen.map(trial_json),
+                "thresholds": suggestion.as_ref().map(Suggestion::json),
+            })
         )
     } else {
         let opening = verdict(trace, &search, chosen, capacity);
         let comments = [opening].into_iter().chain(notes).chain(trade(trace, &search, chosen));
+        let comments = comments.chain(suggestion.iter().flat_map(Suggestion::lines));
         let mut lines: Vec<_> = comments.map(|line| format!("# {line}").trim_end().to_owned()).collect();
         if let Some(chosen) = chosen {
             lines.extend(exports(&search, chosen, capacity)?);
