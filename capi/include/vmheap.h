@@ -36,6 +36,36 @@
 // unmapped, only after all work that could have used it, declared or not.
 #define VMHEAP_PYTORCH_SEMANTICS 4
 
+// A compaction, or a request that ran out of memory. The levels have the numbers of Python's `logging`.
+#define VMHEAP_LOG_INFO 20
+
+// Something that the user should know of, such as a misspelt flag or a recording that has stopped.
+#define VMHEAP_LOG_WARNING 30
+
+// A failure that no call could return.
+#define VMHEAP_LOG_ERROR 40
+
+// Compaction is off, a guard is held, a capture is open, or there is no request.
+#define VMHEAP_RULE_OFF 0
+
+// Peak reserved is under its threshold.
+#define VMHEAP_RULE_LITTLE_RESERVED 1
+
+// Allocated is under its threshold.
+#define VMHEAP_RULE_LITTLE_ALLOCATED 2
+
+// The largest free span exceeds the total requested.
+#define VMHEAP_RULE_ONE_SPAN_SUFFICES 3
+
+// The N largest free spans, for N requests, fall short of the total.
+#define VMHEAP_RULE_LARGEST_SPANS_FALL_SHORT 4
+
+// The batch was simulated.
+#define VMHEAP_RULE_SIMULATED 5
+
+// Nothing says that the batch will not fit.
+#define VMHEAP_RULE_UNDECIDED 6
+
 // How many bytes a `vmheap_share_handle` has.
 #define VMHEAP_SHARE_HANDLE_SIZE 128
 
@@ -314,6 +344,16 @@ typedef struct vmheap_options {
   uint64_t features;
 } vmheap_options;
 
+// A message of the log.
+typedef struct vmheap_log_message {
+  // One line of text, with no line ending. From `vmheap_log_take`, null means that the queue is empty.
+  const char *text;
+  // When it arose, in seconds since 1970.
+  double time;
+  // One of `VMHEAP_LOG_*`.
+  uint64_t level;
+} vmheap_log_message;
+
 // The chunks under a registration. They lie side by side, and each is one physical allocation of the driver's.
 typedef struct vmheap_chunks {
   // Where the first begins, which is at or below the registered bytes.
@@ -451,6 +491,52 @@ typedef struct vmheap_breakdown {
   // The rest.
   struct vmheap_size_class large;
 } vmheap_breakdown;
+
+// The figures that say whether vmheap helped a job, and what it cost. Those described as totals never fall.
+typedef struct vmheap_metrics {
+  // The most that the heap may reserve.
+  uint64_t capacity_bytes;
+  // Physical memory held.
+  uint64_t reserved_bytes;
+  // The most of that since the peaks were reset.
+  uint64_t peak_reserved_bytes;
+  // Bytes in live blocks, after rounding.
+  uint64_t allocated_bytes;
+  // The most of those since the peaks were reset.
+  uint64_t peak_allocated_bytes;
+  // Bytes in freed blocks that a stream or a graph may still be using.
+  uint64_t awaiting_bytes;
+  // Free bytes that share a chunk with something else, and so cannot be remapped or given back.
+  uint64_t stranded_bytes;
+  // The total of non-empty blocks allocated.
+  uint64_t allocations;
+  // The total of requests that ran out of memory.
+  uint64_t failures;
+  // The total of requests that only defragmenting could serve: no free span held them, and the heap could not have
+  // grown by enough. A batch counts once.
+  uint64_t rescued_requests;
+  // The total of calls that moved free chunks or blocks to make room, whether asked to or for an allocation.
+  uint64_t compactions;
+  // The total of bytes in free chunks that the driver mapped at a new address. Unlike `remapped_bytes`, it
+  // leaves out memory that was given back, by a trim or a sleep, and later taken again.
+  uint64_t defrag_remapped_bytes;
+  // The total of bytes copied to move blocks.
+  uint64_t copied_bytes;
+  // The total of movable blocks that were given another address.
+  uint64_t moved_blocks;
+  // The total of times that the heap made the host wait for the device.
+  uint64_t host_waits;
+  // The total of times that it made a stream wait for another.
+  uint64_t stream_waits;
+  // The total of stalls: calls to the heap that spent time in the driver, or waited for the device.
+  uint64_t stalls;
+  // The total measured time in the driver's calls that create, map, unmap, release, copy or count memory.
+  double driver_seconds;
+  // The total measured time for which the host waited for the device.
+  double wait_seconds;
+  // The most of both that one call has taken since the peaks were reset.
+  double longest_stall_seconds;
+} vmheap_metrics;
 
 #ifdef __cplusplus
 extern "C" {
@@ -724,6 +810,30 @@ vmheap_status vmheap_device_alloc_checked(struct vmheap_cuda_stream stream,
 vmheap_status vmheap_device_free_on(void *pointer,
                                     struct vmheap_cuda_stream stream);
 
+// From now on, calls `hear` with each message of at least `level`, from all heaps. If `hear` is null they go to standard
+// error, as warnings do until this is called.
+//
+// `hear` runs on the thread whose call caused the message, perhaps on several at once, and must not call the library.
+// The message is valid only until it returns. Keep an earlier `context` until the calls that other threads are making
+// to the library have returned.
+vmheap_status vmheap_log_to(uint32_t level,
+                            void (*hear)(const struct vmheap_log_message *message, void *context),
+                            void *context);
+
+// From now on, keeps each message of at least `level` in a new queue for `vmheap_log_take`. Use this if hearing of one
+// would need a lock, such as Python's. The queue holds 4,096 messages, and says so if it has dropped any. A forked child
+// prints its warnings, until it asks for a queue of its own.
+vmheap_status vmheap_log_to_queue(uint32_t level);
+
+// Takes the oldest message of at least `level` from the queue, and drops those before it. It does not wait. The text is
+// valid until this thread takes another.
+//
+// # Safety
+// `message` has `message_size` bytes.
+vmheap_status vmheap_log_take(uint32_t level,
+                              struct vmheap_log_message *message,
+                              size_t message_size);
+
 // Allocates `size` bytes for work on `stream`, making room if need be. The pointer is a multiple of 512.
 // Size 0 gives null, which is not to be freed.
 vmheap_status vmheap_alloc(struct vmheap_heap *heap,
@@ -880,11 +990,28 @@ vmheap_status vmheap_recorder_start(struct vmheap_heap *heap,
                                     const char *folder,
                                     struct vmheap_recorder **recorder);
 
+// Like `vmheap_recorder_start`, but keeps only the newest `events`, in memory, so that it can stay on for weeks. It writes
+// them whenever a request runs out of memory, and when it is saved or finished.
+//
+// # Safety
+// `folder` is a C string.
+vmheap_status vmheap_recorder_keep_last(struct vmheap_heap *heap,
+                                        const char *folder,
+                                        size_t events,
+                                        struct vmheap_recorder **recorder);
+
 // The file's path, valid until the recorder is finished.
 vmheap_status vmheap_recorder_path(struct vmheap_recorder *recorder, const char **path);
 
-// Ends the recording, and fails if something cut it short. Either way the handle is gone.
+// Brings the file up to date, and waits until it is on disk. The recording goes on.
+vmheap_status vmheap_recorder_save(struct vmheap_recorder *recorder);
+
+// Saves the recording and ends it, and fails if something cut it short. Either way the handle is gone.
 vmheap_status vmheap_recorder_finish(struct vmheap_recorder *recorder);
+
+// `vmheap_recorder_save` for the recording that `FLAGS_vmm_record_dir` started. The path is valid as long as the heap.
+vmheap_status vmheap_save_recording(struct vmheap_heap *heap,
+                                    const char **path);
 
 // Registers `size` bytes from `pointer`, anywhere within one live pointer or block. Call it before NCCL or a
 // network card registers them.
@@ -1084,10 +1211,18 @@ vmheap_status vmheap_take_breakdown(struct vmheap_heap *heap,
                                     struct vmheap_breakdown *breakdown,
                                     size_t breakdown_size);
 
+// Reads the metrics, all of one moment, in constant time.
+//
+// # Safety
+// `metrics` has `metrics_size` bytes.
+vmheap_status vmheap_get_metrics(struct vmheap_heap *heap,
+                                 struct vmheap_metrics *metrics,
+                                 size_t metrics_size);
+
 // The driver work done so far.
 vmheap_status vmheap_get_work(struct vmheap_heap *heap, struct vmheap_work *work);
 
-// Sets each peak to its current value.
+// Sets each peak to its current value, and the longest stall to zero.
 vmheap_status vmheap_reset_peaks(struct vmheap_heap *heap);
 
 // The message of this thread's last failed call, or "". It is valid until the thread's next failure.

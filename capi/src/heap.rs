@@ -1,13 +1,14 @@
 //! Heaps, and what concerns no particular stream.
 
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use vmheap::{AdoptedStreams, Backend, Config, Error, Heap, On, Pool, Stream};
-use vmheap_trace::Recorder;
 
 use crate::arguments::{Growing, answer, read_struct};
 use crate::handles::{Kind, Table};
+use crate::log;
+use crate::recorder::RecorderEntry;
 use crate::status::{Failure, Result, run, vmheap_status};
 use crate::stream::{STREAMS, vmheap_stream};
 
@@ -25,18 +26,24 @@ pub(crate) struct HeapEntry {
     /// The process's frameworks share it, so none of them may destroy it.
     is_shared: bool,
     /// The one that `FLAGS_vmm_record_dir` asks for.
-    _recorder: Option<Recorder>,
+    pub(crate) recorder: Option<RecorderEntry>,
 }
 
 impl HeapEntry {
     fn private(heap: Heap) -> Result<Self> {
         let streams = Some(Arc::new(AdoptedStreams::new(&heap)));
-        Ok(Self { _recorder: Recorder::if_configured(&heap)?, heap, streams, pool: None, is_shared: false })
+        Ok(Self {
+            recorder: RecorderEntry::if_configured(&heap)?,
+            heap,
+            streams,
+            pool: None,
+            is_shared: false,
+        })
     }
 
     pub(crate) fn shared(heap: Heap) -> Result<Self> {
         Ok(Self {
-            _recorder: Recorder::if_configured(&heap)?,
+            recorder: RecorderEntry::if_configured(&heap)?,
             heap,
             streams: None,
             pool: None,
@@ -47,7 +54,7 @@ impl HeapEntry {
     /// Another entry for the same heap, which works in `pool` and owns no pointers.
     pub(crate) fn in_pool(&self, pool: Pool) -> Self {
         let (heap, streams) = (self.heap.clone(), self.streams.clone());
-        Self { heap, streams, pool: Some(pool), is_shared: false, _recorder: None }
+        Self { heap, streams, pool: Some(pool), is_shared: false, recorder: None }
     }
 
     #[inline]
@@ -133,21 +140,12 @@ pub(crate) fn on<T>(
     })
 }
 
-/// A misspelt flag is only a warning, which would otherwise go nowhere.
-fn print_warnings() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        let printer = tracing_subscriber::fmt().with_writer(std::io::stderr).without_time();
-        let _ = printer.with_max_level(tracing::Level::WARN).try_init();
-    });
-}
-
 pub(crate) fn create(options: &vmheap_options) -> Result<Heap> {
     if options.features & !(VMHEAP_UNDECLARED_USES | VMHEAP_PYTORCH_SEMANTICS) != 0 {
         let message = format!("the options' features, {:#x}, include unknown bits", options.features);
         return Err(Error::InvalidArgument(message).into());
     }
-    print_warnings();
+    log::subscribe();
     let mut config = Config::from_env().map_err(Error::from)?;
     config.capacity = Some(options.capacity).filter(|&bytes| bytes > 0);
     config.undeclared_uses = options.features & VMHEAP_UNDECLARED_USES != 0;

@@ -5,13 +5,13 @@
 //! The library keeps no record of pointers, since each heap has its own.
 //! What may be added without breaking compiled programs is in `docs/c-api.md`, under Compatibility.
 //!
-//! The modules, from the bottom up. Each uses only those before it.
+//! The modules, from the bottom up. Each uses only those before it, except that a heap may own a `recorder`.
 //!
 //! | Layer | Modules |
 //! |---|---|
-//! | calling conventions | `version`, `status`, `arguments`, `handles` |
+//! | calling conventions | `version`, `status`, `arguments`, `handles`, `log` |
 //! | a heap and its memory | `stream`, `heap`, `memory`, `pin`, `block`, `movable`, `dlpack`, `pool`, `graph` |
-//! | watching and making room | `stats`, `spans`, `events`, `recorder`, `compaction` |
+//! | watching and making room | `stats`, `spans`, `events`, `recorder`, `rules`, `compaction` |
 //! | the heaps that frameworks share | `device`, `routing`, `libraries` |
 //! | other processes and network cards | `sharing`, `registration` |
 
@@ -27,6 +27,7 @@ mod graph;
 mod handles;
 mod heap;
 mod libraries;
+mod log;
 mod memory;
 mod movable;
 mod pin;
@@ -34,6 +35,7 @@ mod pool;
 mod recorder;
 mod registration;
 mod routing;
+mod rules;
 mod sharing;
 mod spans;
 mod stats;

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use vmheap::{Breakdown, SizeClass, Stats, Tally, Usage, Work};
+use vmheap::{Breakdown, Metrics, SizeClass, Stats, Tally, Usage, Work};
 
 use crate::arguments::{Growing, answer, answer_struct};
 use crate::heap::{HEAPS, vmheap_heap};
@@ -116,6 +116,85 @@ impl Growing for vmheap_breakdown {
     const FIRST_SIZE: usize = 864;
 }
 
+/// The figures that say whether vmheap helped a job, and what it cost. Those described as totals never fall.
+#[repr(C)]
+pub struct vmheap_metrics {
+    /// The most that the heap may reserve.
+    pub capacity_bytes: u64,
+    /// Physical memory held.
+    pub reserved_bytes: u64,
+    /// The most of that since the peaks were reset.
+    pub peak_reserved_bytes: u64,
+    /// Bytes in live blocks, after rounding.
+    pub allocated_bytes: u64,
+    /// The most of those since the peaks were reset.
+    pub peak_allocated_bytes: u64,
+    /// Bytes in freed blocks that a stream or a graph may still be using.
+    pub awaiting_bytes: u64,
+    /// Free bytes that share a chunk with something else, and so cannot be remapped or given back.
+    pub stranded_bytes: u64,
+    /// The total of non-empty blocks allocated.
+    pub allocations: u64,
+    /// The total of requests that ran out of memory.
+    pub failures: u64,
+    /// The total of requests that only defragmenting could serve: no free span held them, and the heap could not have
+    /// grown by enough. A batch counts once.
+    pub rescued_requests: u64,
+    /// The total of calls that moved free chunks or blocks to make room, whether asked to or for an allocation.
+    pub compactions: u64,
+    /// The total of bytes in free chunks that the driver mapped at a new address. Unlike `remapped_bytes`, it
+    /// leaves out memory that was given back, by a trim or a sleep, and later taken again.
+    pub defrag_remapped_bytes: u64,
+    /// The total of bytes copied to move blocks.
+    pub copied_bytes: u64,
+    /// The total of movable blocks that were given another address.
+    pub moved_blocks: u64,
+    /// The total of times that the heap made the host wait for the device.
+    pub host_waits: u64,
+    /// The total of times that it made a stream wait for another.
+    pub stream_waits: u64,
+    /// The total of stalls: calls to the heap that spent time in the driver, or waited for the device.
+    pub stalls: u64,
+    /// The total measured time in the driver's calls that create, map, unmap, release, copy or count memory.
+    pub driver_seconds: f64,
+    /// The total measured time for which the host waited for the device.
+    pub wait_seconds: f64,
+    /// The most of both that one call has taken since the peaks were reset.
+    pub longest_stall_seconds: f64,
+}
+
+impl Growing for vmheap_metrics {
+    const NAME: &str = "vmheap_metrics";
+    const FIRST_SIZE: usize = 160;
+}
+
+impl From<Metrics> for vmheap_metrics {
+    fn from(metrics: Metrics) -> Self {
+        Self {
+            capacity_bytes: metrics.capacity_bytes,
+            reserved_bytes: metrics.reserved_bytes,
+            peak_reserved_bytes: metrics.peak_reserved_bytes,
+            allocated_bytes: metrics.allocated_bytes,
+            peak_allocated_bytes: metrics.peak_allocated_bytes,
+            awaiting_bytes: metrics.awaiting_bytes,
+            stranded_bytes: metrics.stranded_bytes,
+            allocations: metrics.allocations,
+            failures: metrics.failures,
+            rescued_requests: metrics.rescued_requests,
+            compactions: metrics.compactions,
+            defrag_remapped_bytes: metrics.defrag_remapped_bytes,
+            copied_bytes: metrics.copied_bytes,
+            moved_blocks: metrics.moved_blocks,
+            host_waits: metrics.host_waits,
+            stream_waits: metrics.stream_waits,
+            stalls: metrics.stalls,
+            driver_seconds: metrics.driver_seconds,
+            wait_seconds: metrics.wait_seconds,
+            longest_stall_seconds: metrics.longest_stall_seconds,
+        }
+    }
+}
+
 impl From<Tally> for vmheap_tally {
     fn from(tally: Tally) -> Self {
         Self { current: tally.current, peak: tally.peak, added: tally.added, removed: tally.removed }
@@ -224,6 +303,20 @@ pub unsafe extern "C" fn vmheap_take_breakdown(
     unsafe { answer_struct(breakdown, breakdown_size, take) }
 }
 
+/// Reads the metrics, all of one moment, in constant time.
+///
+/// # Safety
+/// `metrics` has `metrics_size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vmheap_get_metrics(
+    heap: *mut vmheap_heap,
+    metrics: *mut vmheap_metrics,
+    metrics_size: usize,
+) -> vmheap_status {
+    // SAFETY: the caller vouches for the struct.
+    unsafe { answer_struct(metrics, metrics_size, || Ok(HEAPS.borrow(heap)?.heap.metrics().into())) }
+}
+
 /// The driver work done so far.
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_get_work(
@@ -233,7 +326,7 @@ pub extern "C" fn vmheap_get_work(
     answer(work, || Ok(HEAPS.borrow(heap)?.heap.work().into()))
 }
 
-/// Sets each peak to its current value.
+/// Sets each peak to its current value, and the longest stall to zero.
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_reset_peaks(heap: *mut vmheap_heap) -> vmheap_status {
     run(|| HEAPS.borrow(heap).map(|entry| entry.heap.reset_peaks()))

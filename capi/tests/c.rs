@@ -91,6 +91,11 @@ fn frameworks_share_one_heap_on_each_gpu() {
 }
 
 #[test]
+fn a_heap_can_be_watched() {
+    output_of(&compile("tests/watching.c"), &[env!("CARGO_TARGET_TMPDIR")]);
+}
+
+#[test]
 fn two_processes_share_blocks() {
     output_with(&compile("tests/sharing.c"), &[], ("STRICT_CUDA_DEVICES", "2"));
 }

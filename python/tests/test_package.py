@@ -12,7 +12,7 @@ import pytest
 
 import vmheap
 from conftest import command, python
-from vmheap import _library
+from vmheap import _library, _log, _metrics
 
 MIB = 1 << 20
 
@@ -39,9 +39,10 @@ def test_it_comes_with_its_types_and_the_command():
 
 
 def test_its_structs_are_the_headers(tmp_path):
-    reports = (vmheap.Usage, vmheap.Stats, vmheap.Work, vmheap.Prediction, vmheap.Compaction)
+    reports = (vmheap.Usage, vmheap.Stats, vmheap.Work, vmheap.Prediction, vmheap.Compaction, _metrics.Metrics)
+    structs = [_log.LogMessage, *map(_library.struct_of, reports)]
     lines = ['#include "vmheap.h"']
-    for struct in [_library.Options, _library.CudaStream, _library.TensorLayout, *map(_library.struct_of, reports)]:
+    for struct in [_library.Options, _library.CudaStream, _library.TensorLayout, *structs]:
         name = "vmheap" + re.sub("[A-Z]", r"_\g<0>", struct.__name__).lower()
         facts = [f"sizeof({name}) == {ctypes.sizeof(struct)}"]
         for field, _ in struct._fields_:

@@ -161,8 +161,8 @@ def test_running_out_of_memory_and_recovering():
     with pytest.raises(torch.OutOfMemoryError) as raised:
         empty(2048)
     assert str(raised.value).startswith(
-        "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 1024.00 MiB of which "
-        "924.00 MiB is free. vmheap: "
+        "CUDA out of memory. Tried to allocate 2.00 GiB. vmheap: not fragmentation: 1.10 GiB short. "
+        "GPU 0 has a total capacity of 1024.00 MiB of which 924.00 MiB is free. "
     )
     assert "What would help" in str(raised.value)
     assert observed == [(0, 2048 * MIB, 1024 * MIB, 924 * MIB)]

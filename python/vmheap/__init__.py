@@ -10,7 +10,9 @@ from . import torch as torch
 from ._blocks import Block, Movable, Pinned
 from ._errors import Error, OutOfMemoryError
 from ._heap import Heap, Pool, Recording
+from ._log import flush_log
 from ._reports import Compaction, Prediction, Stats, Usage, Work
+from ._rule import Rule
 from ._streams import Stream
 from ._views import View
 
@@ -26,9 +28,11 @@ __all__ = [
     "Pool",
     "Prediction",
     "Recording",
+    "Rule",
     "Stats",
     "Stream",
     "Usage",
     "View",
     "Work",
+    "flush_log",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,7 @@ from ._library import (
     size_of,
     unsigned,
 )
+from ._metrics import Metrics
 from ._reports import Compaction, Prediction, Stats, Work
 from ._streams import Stream, StreamLike
 
@@ -218,12 +220,19 @@ class Heap(_Allocator):
         """The bytes requested, allocated, active and reserved, with their peaks."""
         return ask_report(Stats, "get_stats", self._handle)
 
+    def metrics(self) -> dict[str, int | float]:
+        """What the heap has done for the job and what that cost, by name, for Prometheus or a training logger.
+
+        It takes constant time. docs/monitoring.md says what each figure means.
+        """
+        return dataclasses.asdict(ask_report(Metrics, "get_metrics", self._handle))
+
     def work(self) -> Work:
         """The driver work done so far."""
         return ask_report(Work, "get_work", self._handle)
 
     def reset_peaks(self) -> None:
-        """Sets each peak of `stats` to its current value."""
+        """Sets each peak of `stats` to its current value, and the longest stall in `metrics` to zero."""
         call("reset_peaks", self._handle)
 
     def validate(self) -> None:
@@ -237,11 +246,22 @@ class Heap(_Allocator):
         destroy_with(pool, "pool_destroy", handle)
         return pool
 
-    def record(self, folder: str | os.PathLike[str]) -> Recording:
-        """Starts a trace for `vmheap replay` in a new file in `folder`."""
+    def record(self, folder: str | os.PathLike[str], *, last_events: int | None = None) -> Recording:
+        """Starts a trace for `vmheap replay` in a new file in `folder`.
+
+        With `last_events` it keeps only that many of the newest events, in memory, so it can stay on for weeks.
+        They are written whenever a request runs out of memory, and when the recording is saved or finished.
+        """
         if b"\0" in os.fsencode(folder):
             raise ValueError("a folder's name cannot hold a null character")
-        return Recording(ask(Handle, "recorder_start", self._handle, os.fsencode(folder)))
+        if last_events is None:
+            return Recording(ask(Handle, "recorder_start", self._handle, os.fsencode(folder)))
+        events = ctypes.c_size_t(unsigned(last_events, "a number of events"))
+        return Recording(ask(Handle, "recorder_keep_last", self._handle, os.fsencode(folder), events))
+
+    def save_recording(self) -> Path:
+        """Brings the file of the recording that `FLAGS_vmm_record_dir` started up to date, and returns its path."""
+        return Path(os.fsdecode(ask(ctypes.c_char_p, "save_recording", self._handle).value))
 
     def mark_step(self) -> None:
         """Says that a training step or a request has ended.
@@ -289,8 +309,14 @@ class Recording:
         """Its file."""
         return self._path
 
+    def save(self) -> Path:
+        """Brings its file up to date, and returns its path. The recording goes on, unless it is finished."""
+        if self._handle is not None:
+            call("recorder_save", self._handle)
+        return self.path
+
     def finish(self) -> Path:
-        """Ends it and returns its path, or raises if something cut it short."""
+        """Saves it, ends it and returns its path, or raises if something cut it short."""
         handle, self._handle = self._handle, None
         if handle is not None:
             call("recorder_finish", handle)

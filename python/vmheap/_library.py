@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from . import _log
 from ._errors import Error, OutOfMemoryError
 from ._reports import Work
 
@@ -69,13 +70,17 @@ def load() -> ctypes.CDLL:
     except OSError as error:
         raise Error(f"cannot load vmheap's library ({error}); install the package again with pip") from None
     library.vmheap_last_error.restype = ctypes.c_char_p
+    _log.connect(library)
     return library
 
 
 def call(name: str, *arguments: object) -> None:
     """Calls `vmheap_<name>` with ctypes values, and raises if it fails."""
-    if status := getattr(load(), f"vmheap_{name}")(*arguments):
-        message = load().vmheap_last_error().decode(errors="replace")
+    status = getattr(load(), f"vmheap_{name}")(*arguments)
+    # This comes first, since a handler of the log may make a call of its own that fails.
+    message = load().vmheap_last_error().decode(errors="replace") if status else ""
+    _log.flush_log()
+    if status:
         raise (OutOfMemoryError if status == _OUT_OF_MEMORY else Error)(message)
 
 

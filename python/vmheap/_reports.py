@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ._rule import Rule
+
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
@@ -49,15 +51,19 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """The predictor's answer, and the number of the rule that gave it.
+    """The predictor's answer, and the `Rule` that gave it.
 
-    The figures are the batch's rounded total and the stream's largest free span. Rules 0 to 2 leave them 0.
+    The figures are the batch's rounded total and the stream's largest free span. They are 0 if one of the first three
+    rules decided.
     """
 
     needs_compact: bool
     rule: int
     requested_bytes: int
     largest_free_bytes: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rule", Rule(self.rule))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from types import ModuleType
 
-from .. import _library
+from .. import _library, _log
 from .._errors import Error
 from .._library import Handle, PoolName
 
@@ -49,6 +49,7 @@ def install(target: str, *, needs_gpu: bool) -> None:
             os.register_at_fork(before=_warn_of_fork)
         else:
             _frameworks.adapt(native_pools, lambda: _call(layer, "make_new_pools_native"))
+        _log.start_polling()
         installed[target] = layer
 
 

@@ -21,20 +21,27 @@ public:
         auto [free, total] = memory_of(device.index);
         device.statistics.count_out_of_memory();
         device.history.note(TraceEntry::OOM, free, size, static_cast<cudaStream_t>(stream.handle), std::move(context));
-        auto totals = ask_struct<vmheap_stats>(vmheap_get_stats, device.heap);
-        c10::reportOutOfMemoryToProfiler(size, totals.allocated.current, totals.reserved.current,
-                                         c10::Device(c10::kCUDA, device.index));
-        for (const auto& observe : observers()) {
-            observe(device.index, size, ask<uint64_t>(vmheap_capacity, device.heap), free);
-        }
-        // Libraries know this error by its first words, so those are PyTorch's.
+        auto totals = device.statistics.totals();
+        c10::reportOutOfMemoryToProfiler(size, totals.allocated, totals.reserved, c10::Device(c10::kCUDA, device.index));
+        for (const auto& observe : observers()) observe(device.index, size, device.limit.bytes(), free);
+        // Libraries know this error by its first words, so those are PyTorch's. Our answer comes straight after them.
+        auto [answer, details] = split_answer(explanation);
         C10_THROW_ERROR(OutOfMemoryError,
-                        c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
-                                 int(device.index), " has a total capacity of ", format_size(total), " of which ",
-                                 format_size(free), " is free. vmheap: ", explanation));
+                        c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". vmheap: ", answer,
+                                 ". GPU ", int(device.index), " has a total capacity of ", format_size(total),
+                                 " of which ", format_size(free), " is free.", details));
     }
 
 private:
+    // The library's message is "out of memory: ANSWER. DETAILS". Other explanations may be all answer.
+    static std::pair<std::string, std::string> split_answer(std::string explanation) {
+        const std::string opening = "out of memory: ";
+        if (explanation.rfind(opening, 0) == 0) explanation.erase(0, opening.size());
+        size_t end = explanation.find(". ");
+        if (end == std::string::npos) return {explanation, ""};
+        return {explanation.substr(0, end), explanation.substr(end + 1)};
+    }
+
     // The free and total bytes. If the driver cannot even say that, the error must still be the one above.
     static std::pair<size_t, size_t> memory_of(DeviceIndex device) {
         c10::cuda::CUDAGuard guard(device);
