@@ -166,6 +166,7 @@ pub(crate) fn unpin(state: &mut State, block: BlockId, stream: &Stream) -> crate
         use_until_now(state, block, user);
     }
     state.space.set_pinned(block, false);
+    state.streams.count_ended_pin();
     Ok(())
 }
 

@@ -86,7 +86,8 @@ impl Workspace for DryRun {
         self.cost += plan.cost(self.space.arena(plan.arena).chunk_size());
         self.policy.note_plan(&self.space, plan);
         self.cost.moved_blocks += self.space.apply_all(plan);
-        Ok(())
+        let host_waits = self.restrictions.host_waits_after(plan, &self.space);
+        if host_waits.is_empty() { Ok(()) } else { Err(Wait::Work(host_waits).into()) }
     }
 
     /// The range is a large one, as a real one is while addresses are plentiful.

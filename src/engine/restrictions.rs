@@ -46,8 +46,15 @@ impl Restrictions {
     ///
     /// PyTorch hands one stream's memory to another only after the host has waited. A program may rely on that, by
     /// using a new tensor first on a stream that never waits for the one that allocated it.
+    ///
+    /// A plan that moves blocks waits for all the work so far of their streams. The host can never catch up with that,
+    /// since more may have been queued by the time that it has the lock again. So such a plan waits on the device, and
+    /// the host waits [afterwards](Self::host_waits_after).
     pub(super) fn host_waits_before(self, plan: &Plan, space: &Space) -> Marks {
         let mut marks = Marks::default();
+        if moves_blocks(plan) {
+            return marks;
+        }
         for step in &plan.steps {
             if let Step::Wait(mark) = *step
                 && self.pytorch_semantics
@@ -59,8 +66,19 @@ impl Restrictions {
         marks
     }
 
+    /// The work that the host must see finish once `plan` has run. A new tensor that is first used on another stream
+    /// would otherwise overwrite a moved block before it has been copied.
+    pub(super) fn host_waits_after(self, plan: &Plan, space: &Space) -> Marks {
+        let must_wait = self.pytorch_semantics && moves_blocks(plan);
+        space.timeline().outstanding(plan.stream).filter(|_| must_wait).into_iter().collect()
+    }
+
     /// Whether waiting for the device and planning as a last resort would allow more.
     pub(super) fn last_resort_allows_more(self) -> bool {
         self.graphs_may_use_free_memory && !self.is_capturing
     }
+}
+
+fn moves_blocks(plan: &Plan) -> bool {
+    plan.steps.iter().any(|step| matches!(step, Step::Move(_) | Step::Shift { .. }))
 }

@@ -7,6 +7,7 @@
 //! - Every block that has stopped awaiting has been counted as reusable.
 //! - What [`State::refresh`] derives is up to date.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -134,6 +135,7 @@ impl State {
     /// Restores what must be true when the lock is free, after an attempt at an operation.
     pub(super) fn end_attempt<T>(&mut self, result: Result<T>) -> Result<T> {
         self.requester_is_captured = false;
+        self.streams.forget_idle_device();
         self.count_reusable();
         let result = match result {
             Err(Error::Driver(error)) if error.is_out_of_memory() => {
@@ -508,18 +510,23 @@ impl State {
     }
 
     /// Carries out a plan that was made with `permissions`, and is meant to leave `room` free bytes in a row. If it has
-    /// a wait that only the host can do, it is not begun.
+    /// a wait that only the host can do, it is not begun. Under PyTorch's rules it may also stop for a wait once it is done.
     pub(super) fn execute(&mut self, plan: &Plan, permissions: Permissions, room: Bytes) -> Attempt<()> {
         self.check(plan, permissions, room);
         self.wait_for(self.restrictions().host_waits_before(plan, &self.space))?;
+        let mut to_run = Cow::Borrowed(plan);
         for step in &plan.steps {
             if let Step::Wait(mark) = *step
                 && !self.streams.prepare_wait(mark, &mut self.space, &mut self.journal)?
             {
-                return Err(Wait::Work(Marks::from_iter([mark])).into());
+                if !self.streams.has_no_work_on_movable_blocks(mark.stream, self.space.timeline()) {
+                    return Err(Wait::Work(Marks::from_iter([mark])).into());
+                }
+                to_run.to_mut().steps.retain(|other| other != step);
             }
         }
-        Ok(self.carry_out(plan)?)
+        self.carry_out(&to_run)?;
+        self.wait_for(self.restrictions().host_waits_after(plan, &self.space))
     }
 
     /// [`execute`](Self::execute), for a plan that is known to need no wait on the host.

@@ -1,7 +1,7 @@
 //! Full devices under running work, one for each way to make room.
 
 use strict_gpu::Gpu;
-use vmheap::{Block, Heap, Movable, Stream};
+use vmheap::{Block, Config, Heap, Movable, Stream};
 
 use crate::rig::*;
 
@@ -52,11 +52,16 @@ pub struct Scene {
 
 impl Scene {
     pub fn new(gpu: &Gpu, strategy: Strategy, late_unmap: bool) -> Self {
+        Self::configured(gpu, strategy, |config| config.late_unmap = late_unmap)
+    }
+
+    pub fn configured(gpu: &Gpu, strategy: Strategy, configure: impl FnOnce(&mut Config)) -> Self {
         let (layout, request) = strategy.layout();
         let spans = layout.split(' ').map(|span| (&span[..1], span[1..].parse::<u64>().unwrap() * UNIT));
         let total: u64 = spans.clone().map(|(_, size)| size).sum();
         let mut config = config(total / CHUNK);
-        (config.small_threshold, config.pre_alloc, config.late_unmap) = (0, total, late_unmap);
+        (config.small_threshold, config.pre_alloc) = (0, total);
+        configure(&mut config);
         let heap = heap_with(config);
         let [asker, reader, scribbler] = streams(&heap);
         let on = heap.on(heap.default_stream());

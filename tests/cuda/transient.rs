@@ -1,16 +1,19 @@
 //! Blocks and pins that outlive a stream which is destroyed without notice, and pins that are shared with streams
 //! that the heap never hears of. The driver fails a test on any use of a dead handle, and on any race.
 
+use std::thread;
+
 use strict_gpu::{CaptureMode, Gpu};
 use vmheap::{AdoptedStreams, Error, Heap, RawStream, Stream};
 
 use crate::rig::*;
 use crate::scene::{Scene, Strategy};
 
-/// A new device with and without events for the whole context, for a heap with and without PyTorch's rules.
+/// A driver with and without events for the whole context, and a heap with and without PyTorch's rules.
+const KINDS_OF_HEAP: [(u32, bool); 4] = [(12080, false), (12080, true), (12040, false), (12040, true)];
+
 fn each_kind_of_heap(chunks: u64, test: impl Fn(&Gpu, &Heap)) {
-    for (driver_version, pytorch_semantics) in [(12080, false), (12080, true), (12040, false), (12040, true)]
-    {
+    for (driver_version, pytorch_semantics) in KINDS_OF_HEAP {
         let gpu = Gpu::new();
         gpu.set("driver_version", driver_version);
         let mut config = config(chunks);
@@ -129,6 +132,69 @@ fn a_transient_stream_moves_blocks_and_may_then_die() {
         scene.verify_on(&gpu, &heap.new_stream().unwrap());
         assert_empty(&gpu, &scene.into_heap());
     }
+}
+
+/// Those are the streams whose fences cover the device: transient ones, and all under PyTorch's rules.
+#[test]
+fn one_stream_moves_the_blocks_of_another_that_is_fenced_with_the_device() {
+    for (driver_version, pytorch_semantics) in KINDS_OF_HEAP {
+        let gpu = Gpu::new();
+        gpu.set("driver_version", driver_version);
+        let mut config = config(4);
+        (config.small_threshold, config.pre_alloc, config.pytorch_semantics) =
+            (0, 4 * CHUNK, pytorch_semantics);
+        let heap = heap_with(config);
+        let [mover, reader] = streams(&heap);
+        let blocks = on_short_lived(&gpu, &heap, |stream| {
+            let all = (0..8).map(|seed| (gpu.stamped_movable(heap.on(stream), CHUNK / 2, seed), seed));
+            let kept: Vec<_> = all.collect::<Vec<_>>().into_iter().step_by(2).collect();
+            // Once the holes are idle, only the blocks themselves call for a wait.
+            heap.trim().unwrap();
+            gpu.finish_all();
+            poll(&heap);
+            kept.iter().for_each(|(block, seed)| gpu.stamp(stream, &block.pin(stream).unwrap(), *seed));
+            kept
+        });
+        let planned = heap.on(&mover).plan(&[CHUNK]).unwrap();
+        let report = heap.on(&mover).compact_for(&[CHUNK]).unwrap();
+        assert!(
+            report.fits && report.moved_blocks == planned.moved_blocks && report.work.host_waits <= 3,
+            "{report}"
+        );
+        assert!(heap.on(&reader).compact_for(&[2 * CHUNK]).unwrap().fits);
+        blocks.iter().for_each(|(block, seed)| gpu.verify(&reader, &block.pin(&reader).unwrap(), *seed));
+    }
+}
+
+#[test]
+fn under_pytorchs_rules_the_room_that_a_move_makes_is_safe_on_any_stream() {
+    for (strategy, driver_version) in Strategy::ALL.into_iter().flat_map(|it| [(it, 12080), (it, 12040)]) {
+        let gpu = Gpu::new();
+        gpu.set("driver_version", driver_version);
+        let scene = Scene::configured(&gpu, strategy, |config| config.pytorch_semantics = true);
+        let block = scene.heap.on(&scene.asker).alloc(scene.request).unwrap();
+        gpu.fill(gpu.stream(), block.address(), block.size(), 99);
+        scene.verify_on(&gpu, &scene.reader);
+    }
+}
+
+#[test]
+fn a_pin_that_ends_during_the_wait_for_the_device_is_waited_for_too() {
+    let gpu = Gpu::new();
+    gpu.set("driver_version", 12040);
+    let scene = Scene::configured(&gpu, Strategy::Slide, |config| config.pytorch_semantics = true);
+    let (owner, (block, seed)) = (scene.heap.default_stream(), &scene.movable[0]);
+    gpu.synchronize_device(0);
+    gpu.stall(raw(owner));
+    gpu.noop(raw(owner));
+    thread::scope(|scope| {
+        let mover = scope.spawn(|| scene.heap.on(&scene.asker).alloc(scene.request).unwrap());
+        gpu.wait_until_blocked(1);
+        gpu.stamp(owner, &block.pin(owner).unwrap(), *seed);
+        gpu.resume_all();
+        mover.join().unwrap();
+    });
+    scene.verify_on(&gpu, &scene.reader);
 }
 
 #[test]
