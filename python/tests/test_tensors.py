@@ -244,11 +244,3 @@ def test_nothing_that_is_dropped_after_a_lost_context_ends_the_process():
     del tensors, graph, pool
     with pytest.raises(RuntimeError):
         empty(4)
-
-
-@pytest.mark.on_stub()
-def test_what_is_unsupported_says_so():
-    from torch.multiprocessing.reductions import reduce_tensor
-
-    with pytest.raises(NotImplementedError, match="vmheap does not support CUDA IPC"):
-        reduce_tensor(empty(1))

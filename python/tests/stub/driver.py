@@ -73,6 +73,12 @@ def fill(stream, address, size, first):
     assert control("fill", ctypes.c_void_p(stream.cuda_stream), *extent, ctypes.c_uint32(first), 1) == 0
 
 
+def expect(stream, address, size, first):
+    """Queues a kernel that reads what `fill` writes. Other contents are a violation."""
+    extent = map(ctypes.c_uint64, (address, size))
+    assert control("expect", ctypes.c_void_p(stream.cuda_stream), *extent, ctypes.c_uint32(first), 1) == 0
+
+
 class DeclaredAccesses(TorchDispatchMode):
     """Tells the driver what each operator reads and writes, so that it can find races and dead addresses."""
 

@@ -1,6 +1,7 @@
 """Installs the C++ layer as PyTorch's allocator, and calls it."""
 
 import ctypes
+import functools
 import os
 import threading
 import warnings
@@ -17,7 +18,7 @@ _installing = threading.Lock()
 
 
 def install(target: str, *, needs_gpu: bool) -> None:
-    from . import _build, _frameworks  # only now, since every `import torch` imports this module
+    from . import _build, _frameworks, _sending  # only now, since every `import torch` imports this module
 
     torch = _build.import_torch()  # which installs what this process has inherited
     with _installing:
@@ -36,6 +37,7 @@ def install(target: str, *, needs_gpu: bool) -> None:
                     "try vmheap with none, use vmheap.torch.install('cpu') or `python -m vmheap --cpu PROGRAM`."
                 )
             native_pools = _frameworks.boolean_flag(_frameworks.NATIVE_POOLS)
+            obeys_expandable_segments = _frameworks.boolean_flag("FLAGS_vmm_obey_expandable_segments")
             if _frameworks.must_stand_aside():
                 return
         _library.load()  # the layer finds it, and PyTorch's libraries, among those that are loaded
@@ -48,6 +50,9 @@ def install(target: str, *, needs_gpu: bool) -> None:
         if target == "cpu":
             os.register_at_fork(before=_warn_of_fork)
         else:
+            if obeys_expandable_segments:
+                _call(layer, "obey_expandable_segments")
+            _sending.follow_sends(torch, functools.partial(_call, layer))
             _frameworks.adapt(native_pools, lambda: _call(layer, "make_new_pools_native"))
         _log.start_polling()
         installed[target] = layer

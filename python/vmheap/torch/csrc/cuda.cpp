@@ -68,6 +68,7 @@ public:
 
     void emptyCache(MempoolId_t pool) override {
         auto trim = [&] {
+            if (pool == kDefaultPool) sent_tensors.collect_thoroughly();
             for (Device* used : devices_.in_use()) {
                 used->trim(pool);  // first, since it finds the captures that have failed
                 used->native_pools.release_idle_memory(pool);
@@ -313,6 +314,11 @@ VMHEAP_EXPORT const char* vmheap_torch_heap(int index, vmheap_heap** heap) {
 
 VMHEAP_EXPORT const char* vmheap_torch_make_new_pools_native() {
     are_new_pools_native = true;
+    return nullptr;
+}
+
+VMHEAP_EXPORT const char* vmheap_torch_obey_expandable_segments() {
+    settings::obeys_expandable_segments = true;
     return nullptr;
 }
 

@@ -41,6 +41,19 @@ private:
     const std::string name_;
 };
 
+// FLAGS_vmm_obey_expandable_segments. Programs such as verl turn expandable segments off around a buffer that they
+// send, so that it is `cudaMalloc` memory. A receiver without vmheap needs that; one with vmheap does not.
+inline std::atomic<bool> obeys_expandable_segments{false};
+inline std::atomic<bool> is_expandable_off_and_obeyed{false};
+
+// Whether tensors outside any private pool are to come from PyTorch's own allocator for now.
+inline bool wants_native_tensors() { return is_expandable_off_and_obeyed.load(std::memory_order_relaxed); }
+
+inline void follow_expandable_segments(const std::string& text) {
+    std::string value = value_of("expandable_segments", text);
+    if (obeys_expandable_segments && !value.empty()) is_expandable_off_and_obeyed = value == "False";
+}
+
 // One line, for the settings that are not obeyed and have not been warned of before.
 inline void warn_of_surprises(const std::string& text) {
     struct Surprise {
@@ -49,7 +62,8 @@ inline void warn_of_surprises(const std::string& text) {
     static constexpr Surprise kSurprises[] = {
         {"backend", "native", "vmheap is the allocator"},
         {"backend", "cudaMallocAsync", "vmheap is the allocator"},
-        {"expandable_segments", "False", "memory is always mapped, as for expandable segments"},
+        {"expandable_segments", "False",
+         "memory is always mapped; for a receiver that has no vmheap, set FLAGS_vmm_obey_expandable_segments"},
         {"graph_capture_record_stream_reuse", "True", "memory that two streams used waits for the capture's end"},
     };
     static std::atomic<bool> has_warned[std::size(kSurprises)];
@@ -57,6 +71,7 @@ inline void warn_of_surprises(const std::string& text) {
     std::string message;
     for (size_t index = 0; index < std::size(kSurprises); index++) {
         auto [key, value, reason] = kSurprises[index];
+        if (obeys_expandable_segments && key == std::string_view("expandable_segments")) continue;
         if (value_of(key, text) != value || has_warned[index].exchange(true)) continue;
         message += c10::str(message.empty() ? "ignoring the allocator setting " : " and ", key, ":", value, " (",
                             reason, ")");
@@ -73,6 +88,7 @@ inline void parse_variables() {
         if (text == nullptr) text = "";
         AssumedName name(text);
         CUDAAllocatorConfig::instance();
+        follow_expandable_segments(text);
         warn_of_surprises(text);
         return true;
     }();
@@ -85,6 +101,7 @@ inline void watch_for_changes() {
         parse_variables();
         AssumedName name(text);
         if (parse) parse(text);
+        follow_expandable_segments(text);
         warn_of_surprises(text);
     };
 }

@@ -6,6 +6,8 @@
 #pragma once
 
 #include "out_of_memory.h"
+#include "sent.h"
+#include "settings.h"
 
 namespace vmheap {
 
@@ -15,17 +17,13 @@ public:
 
     C10_ALWAYS_INLINE void* allocate(vmheap_cuda_stream stream, size_t size) {
         Device& device = devices_[stream.device];
-        if (C10_UNLIKELY(!is_caching() || device.native_pools.has_routes() || is_observed())) {
+        if (C10_UNLIKELY(!is_caching() || device.native_pools.has_routes() || is_observed() ||
+                         settings::wants_native_tensors() || SentTensors::is_worth_collecting_for(size))) {
             return allocate_slowly(device, stream, size);
         }
         void* pointer;
         vmheap_status status = vmheap_device_alloc(stream, size, &pointer);
         return C10_LIKELY(status == VMHEAP_OK) ? pointer : recover(status, device, stream, size);
-    }
-
-    // A block of a `cudaMalloc` segment, from PyTorch's own allocator. The stream is of the current device.
-    void* allocate_native(vmheap_cuda_stream stream, size_t size) {
-        return allocate_in_native_pool(devices_[stream.device], kDefaultPool, stream, size);
     }
 
     bool is_native(void* pointer) { return native_owner(pointer) != nullptr; }
@@ -67,9 +65,11 @@ private:
 
     [[gnu::noinline]] void* allocate_slowly(Device& device, vmheap_cuda_stream stream, size_t size) {
         if (!is_caching()) return allocate_uncached(device, stream, size);
-        if (device.native_pools.has_routes()) {
+        if (SentTensors::is_worth_collecting_for(size)) SentTensors::collect();
+        if (device.native_pools.has_routes() || settings::wants_native_tensors()) {
             MempoolId_t pool = routed_pool(stream);
-            if (device.native_pools.serves(pool)) return allocate_in_native_pool(device, pool, stream, size);
+            bool is_native = pool == kDefaultPool ? settings::wants_native_tensors() : device.native_pools.serves(pool);
+            if (is_native) return allocate_in_native_pool(device, pool, stream, size);
         }
         void* pointer;
         vmheap_status status = try_heap(device, stream, size, pointer);
@@ -115,11 +115,7 @@ private:
 
     // Returns whether anything came free.
     static bool release_outside_heap(Device& device) {
-        // PyTorch's callbacks free the tensors that were sent to other processes, and that those have let go.
-        bool has_freed = false;
-        for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
-            has_freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
-        }
+        bool has_freed = sent_tensors.collect_thoroughly();
         return device.native_pools.release_idle_memory(kDefaultPool) || has_freed;
     }
 
