@@ -1,5 +1,6 @@
 """`python -m vmheap --check`: on CPU tensors, where arithmetic is real, and on the stub, where every stage can run."""
 
+import dataclasses
 import json
 import os
 import re
@@ -11,7 +12,7 @@ import pytest
 
 from conftest import PROGRAMS, python, run
 from vmheap import Error, _library
-from vmheap._check import limits, processes, verdict
+from vmheap._check import colocated, limits, processes, verdict
 from vmheap._check.report import Report
 from vmheap._check.results import MIB, Machine, Row, Run
 
@@ -96,6 +97,19 @@ def test_the_tight_limit_is_too_small_for_the_default_allocator(stub_stages):
         default, _, *ours = (row["measured"] for row in stub_stages[name]["rows"])
         assert default["ending"] == "out_of_memory"
         assert all(run["remapped_chunks"] > 100 for run in ours)
+
+
+@on_the_stub
+def test_a_colocated_trainer_and_engine_exchange_weights(stub_stages):
+    assert re.match(r"6 rounds of weights arrived intact, .*; [1-9]\d* chunks were", stub_stages["colocated"]["detail"])
+
+
+def test_memory_that_grows_fails_the_colocated_loop():
+    flat = colocated.Usage(allocated=MIB, reserved=2 * MIB, used_on_device=100 * MIB)
+    assert colocated.growth("engine", [flat] * 4) is None
+    for field in ("allocated", "reserved", "used_on_device"):
+        grown = dataclasses.replace(flat, **{field: 140 * MIB})
+        assert "from round 2 to round 4" in colocated.growth("engine", [flat, flat, flat, grown])
 
 
 @on_the_stub

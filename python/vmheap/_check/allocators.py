@@ -73,7 +73,7 @@ class Installed:
             self.heap.trim()
             _library.call("set_memory_fraction", self.heap._handle, ctypes.c_double(fraction))
             self.heap.reset_peaks()
-        self._remapped_before = self._remapped_chunks()
+        self._remapped_before = self.remapped_chunks()
         if self._timer:
             self._timer.take()
         return Run(limit_bytes=limit)
@@ -90,7 +90,7 @@ class Installed:
             stats = self.heap.stats()
             run.peak_requested_bytes, run.peak_reserved_bytes = stats.requested.peak, stats.reserved.peak
         if self.heap:
-            run.remapped_chunks = self._remapped_chunks() - self._remapped_before
+            run.remapped_chunks = self.remapped_chunks() - self._remapped_before
             self.heap.validate()
             if run.limit_bytes and (run.peak_reserved_bytes or 0) > run.limit_bytes:
                 raise Error(f"{run.peak_reserved_bytes} bytes were reserved under a limit of {run.limit_bytes}")
@@ -110,7 +110,7 @@ class Installed:
             return bool(torch.cuda.memory_allocated() < MIB)
         return self.heap is None or self.heap.stats().allocated.current < MIB
 
-    def _remapped_chunks(self) -> int:
+    def remapped_chunks(self) -> int:
         # Unlike `remapped_bytes`, this leaves out growing again after a trim.
         if self.heap is None:
             return 0

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import _library
-from . import cupy_stage, processes
+from . import colocated, cupy_stage, processes
 from .comparison import compare
 from .results import StageResult
 from .session import Session
@@ -93,4 +93,4 @@ def launcher(session: Session) -> StageResult:
     return StageResult(outcome="passed", detail="a program started on vmheap, and exited with a tensor alive")
 
 
-STAGES.update(doctor=doctor, launcher=launcher, cupy=cupy_stage.stage)
+STAGES.update(doctor=doctor, launcher=launcher, cupy=cupy_stage.stage, colocated=colocated.stage)
