@@ -37,8 +37,11 @@ impl Reservation {
                 Ok(reservation) if slots == wanted || slots / 2 < needed => return Ok(reservation),
                 Ok(reservation) => {
                     // Twice this was refused, so it is most of what the process has left. The program keeps half.
-                    // SAFETY: it was only just reserved, and is dropped here.
-                    unsafe { reservation.give_back(driver, budget) }?;
+                    // SAFETY: it was only just reserved, and is dropped here if this succeeds.
+                    if unsafe { reservation.give_back(driver, budget) }.is_err() {
+                        // It is still ours, and serves as well as a smaller one.
+                        return Ok(reservation);
+                    }
                     return Self::exactly(driver, budget, u64::from(slots / 2) * chunk_size);
                 }
             }

@@ -141,3 +141,16 @@ fn no_addresses_at_all_is_an_error() {
     let refused = Heap::cuda(Stream::cuda(0).unwrap(), config(8));
     assert_eq!(refused.unwrap_err().as_out_of_memory().unwrap().remedies, [vmheap::Remedy::MoreAddresses]);
 }
+
+#[test]
+fn a_range_that_cannot_be_exchanged_for_a_smaller_one_is_not_leaked() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    let pool = heap.new_pool().unwrap();
+    gpu.fail_nth("cuMemAddressReserve", 1, OUT_OF_MEMORY);
+    gpu.fail_nth("cuMemAddressFree", 1, UNKNOWN_ERROR);
+    drop(pool.on(&stream).alloc(CHUNK).unwrap());
+    assert_eq!(gpu.failures_injected(), 2);
+    drop(pool);
+    assert_empty(&gpu, &heap);
+}
