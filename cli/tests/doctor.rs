@@ -87,7 +87,7 @@ fn a_step_that_loses_the_context_takes_no_other_with_it() {
     let report = visit.report();
     let outcomes = ["conformance", "heap", "probes"].map(|list| column(&report[list], "outcome")).concat();
     assert_eq!(outcomes.iter().filter(|&&outcome| outcome == "failed").count(), 1);
-    assert_eq!(column(&report["heap"], "outcome"), ["passed"; 8]);
+    assert_eq!(column(&report["heap"], "outcome"), ["passed"; 9]);
     assert_eq!(column(&report["replays"], "ending"), ["completed"; 3]);
     let exit = report["probes"].as_array().unwrap().last().unwrap();
     assert!(exit["detail"].as_str().unwrap().ends_with("256 chunks at 563 addresses"), "{exit}");
@@ -101,7 +101,7 @@ fn with_no_driver_it_says_so_and_checks_the_host() {
     expect(visit.command("").env("LD_LIBRARY_PATH", visit.0.path()), 0, "nothing was run on a GPU");
     let report = visit.report();
     assert!(report["no_gpu"].as_str().unwrap().contains("no CUDA driver") && report["prices"].is_null());
-    assert_eq!(column(&report["heap"], "outcome").iter().filter(|&&outcome| outcome == "passed").count(), 6);
+    assert_eq!(column(&report["heap"], "outcome").iter().filter(|&&outcome| outcome == "passed").count(), 7);
     assert_eq!(column(&report["replays"], "ending"), ["completed"]);
     assert!(report["replays"][0]["verified_blocks"].as_u64() > Some(1000));
 }

@@ -1,6 +1,6 @@
 //! The heap's promises, checked through its public API on a GPU or on host memory.
 
-use vmheap::{Block, Config, Heap, Sleep, Stream};
+use vmheap::{Block, Config, Heap, SharingError, Sleep, Stream};
 
 use crate::bench::{A_WHILE, Bench};
 use crate::cuda::{self, Mode, Region, Tally};
@@ -40,6 +40,7 @@ pub const CHECKS: &[Check] = &[
     small("a request that cannot fit leaves the heap whole", out_of_memory),
     small("a pool wakes with its addresses and contents", sleeping),
     small("a graph that allocated in its capture replays after sleep", graph),
+    small("an exported block is imported at another address, and outlasts its free", sharing),
     Check {
         name: "a device that is really full refuses, and then remaps",
         size: Size::WholeDevice,
@@ -193,6 +194,23 @@ fn recorded_use(rig: &Rig) -> Result {
     drop(block);
     let again = rig.block(MAIN, CHUNKS, 2)?;
     rig.check(MAIN, region(&again), 2)
+}
+
+/// The heap imports its own block. That takes the same socket, thread and driver calls as another process would.
+fn sharing(rig: &Rig) -> Result {
+    rig.delay(MAIN)?;
+    let block = rig.block(MAIN, CHUNKS - 1, 1)?;
+    let handle = match block.export() {
+        Err(vmheap::Error::Sharing(why @ SharingError::NotExportable(_))) => {
+            return Err(Error::NotApplicable(why.to_string()));
+        }
+        handle => handle?,
+    };
+    let imported = rig.heap.import(&handle)?;
+    drop(block);
+    let _other = rig.block(MAIN, 1, 2)?;
+    rig.delay(SIDE)?;
+    rig.check(SIDE, Region { address: imported.address(), bytes: imported.size() }, 1)
 }
 
 fn changing_stream(rig: &Rig) -> Result {

@@ -1,4 +1,4 @@
-//! New chunks, and kinds of chunk that the heap does not use yet: exportable ones, and host memory.
+//! New chunks, the cost of exportable ones, and host memory, which the heap does not use yet.
 
 use crate::bench::Bench;
 use crate::cuda::{AllocationProp, Backed, POSIX_DESCRIPTOR, Region, out};
@@ -20,7 +20,8 @@ fn describe(Timing { create_us, map_us, set_access_us, unmap_us, release_us, .. 
     format!("create {create_us:.1}, map with access {map:.1}, unmap {unmap_us:.1}, release {release_us:.1}")
 }
 
-/// A chunk can be shared with another process only if it was created for that, so every chunk would have to be.
+/// A chunk can be shared with another process only if it was created for that, so the heap creates all its chunks
+/// so, unless `FLAGS_vmm_exportable` is off. This shows what that costs.
 pub fn exportable(bench: &Bench) -> Result<String> {
     let &Bench { device, chunk, .. } = bench;
     if !bench.info.posix_export {
@@ -53,7 +54,7 @@ pub fn exportable(bench: &Bench) -> Result<String> {
     ))
 }
 
-/// Nothing depends on these kinds of chunk yet, so a driver that refuses them has not failed.
+/// The heap works without these kinds of chunk, so a driver that refuses them has not failed.
 fn unless_refused<T>(result: Result<T>) -> Result<T> {
     result.map_err(|error| match error {
         Error::Driver { .. } => Error::NotApplicable(format!("the driver refuses: {error}")),
