@@ -134,6 +134,9 @@ impl Movable {
 impl Heap {
     /// [`Block::register`] for `size` bytes from `address`, which lie anywhere within one live block, raw or not. If no
     /// live block has that address, it is [`Error::UnknownAddress`].
+    ///
+    /// In a [pool](crate::Pool) other than the default one the range may also span blocks and free memory, and blocks
+    /// go on being allocated and freed in it. Every address of that pool then keeps its memory, as under a graph.
     pub fn register(&self, address: u64, size: u64) -> Result<Registration> {
         Registration::new(&self.engine, |state| registrations::register_range(state, address, size))
     }

@@ -82,6 +82,8 @@ pub struct Arena {
     growing_from: Bytes,
     /// Every address must keep its memory, as a graph or a checkpoint needs.
     pub(crate) frozen: bool,
+    /// Registered ranges that are not within one block. Whoever adds one freezes the arena, which the checker verifies.
+    pub(crate) registered_ranges: Vec<Extent>,
     /// Its chunks stay in the books, but may be off the device.
     pub(crate) asleep: bool,
 }
@@ -106,6 +108,7 @@ impl Arena {
             keep_apart_from: Bytes::MAX,
             growing_from: Bytes::MAX,
             frozen: false,
+            registered_ranges: Vec::new(),
             asleep: false,
         }
     }
@@ -267,9 +270,9 @@ impl Arena {
         self.refs.iter().any(|(_, refs)| refs.pins > 0)
     }
 
-    /// Whether any block in it, live or freed, is registered.
+    /// Whether any range of it, or any block, live or freed, is registered.
     pub fn has_registrations(&self) -> bool {
-        self.refs.iter().any(|(_, refs)| refs.registrations > 0)
+        !self.registered_ranges.is_empty() || self.refs.iter().any(|(_, refs)| refs.registrations > 0)
     }
 
     pub(crate) fn has_movable_blocks(&self) -> bool {

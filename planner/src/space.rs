@@ -200,6 +200,17 @@ impl Space {
         }
     }
 
+    /// Notes one more, or one fewer, registration of a mapped range in which blocks may come and go. Its pool must be
+    /// frozen meanwhile.
+    pub fn set_range_registered(&mut self, id: ArenaId, range: Extent, registered: bool) {
+        let ranges = &mut self.arenas[id].registered_ranges;
+        if registered {
+            ranges.push(range);
+        } else {
+            ranges.swap_remove(ranges.iter().position(|&it| it == range).expect("the range is registered"));
+        }
+    }
+
     /// Closes an arena before its chunks leave the device, or opens it once they are all back.
     pub fn set_asleep(&mut self, id: ArenaId, asleep: bool) {
         let arena = &mut self.arenas[id];

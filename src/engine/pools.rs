@@ -19,7 +19,7 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashMap;
-use vmheap_planner::{BlockId, PoolId, Space};
+use vmheap_planner::{ArenaId, BlockId, Extent, PoolId, Space};
 
 use crate::driver::address_range::DeviceBytes;
 use crate::error::{Error, Result};
@@ -55,13 +55,14 @@ struct Pool {
     state: PoolState,
     graphs: u32,
     checkpoints: u32,
+    registered_ranges: u32,
     /// The live blocks that its checkpoints have saved.
     saved: HashMap<BlockId, SavedId>,
 }
 
 impl Pool {
     fn new(id: u64, state: PoolState) -> Self {
-        Self { id, state, graphs: 0, checkpoints: 0, saved: HashMap::default() }
+        Self { id, state, graphs: 0, checkpoints: 0, registered_ranges: 0, saved: HashMap::default() }
     }
 }
 
@@ -200,12 +201,13 @@ impl Pools {
 impl Pools {
     fn must_be_frozen(&self, id: PoolId) -> bool {
         let (pool, is_private) = (&self.pools[id.index()], id != PoolId::DEFAULT);
+        let has_registered_ranges = pool.registered_ranges > 0;
         let by_state = match pool.state {
             PoolState::Awake | PoolState::Draining => self.freezes_all && is_private,
             PoolState::Saving | PoolState::Asleep(_) | PoolState::Waking => true,
             PoolState::Dropped | PoolState::Vacant => false,
         };
-        by_state || pool.checkpoints > 0 || (pool.graphs > 0 && is_private)
+        by_state || has_registered_ranges || pool.checkpoints > 0 || (pool.graphs > 0 && is_private)
     }
 
     fn update_frozen(&self, pool: PoolId, space: &mut Space) {
@@ -230,6 +232,20 @@ impl Pools {
         self.pools[pool.index()].graphs -= 1;
         self.update_frozen(pool, space);
         self.note_if_emptied(pool, space);
+    }
+
+    /// Counts one more, or one fewer, registered range that is not within one block.
+    pub(super) fn set_range_registered(
+        &mut self,
+        id: ArenaId,
+        range: Extent,
+        registered: bool,
+        space: &mut Space,
+    ) {
+        let count = &mut self.pools[id.pool().index()].registered_ranges;
+        *count = if registered { *count + 1 } else { *count - 1 };
+        space.set_range_registered(id, range, registered);
+        self.update_frozen(id.pool(), space);
     }
 
     pub(super) fn add_checkpoint(&mut self, pool: PoolId, space: &mut Space) {

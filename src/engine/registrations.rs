@@ -5,6 +5,9 @@
 //! The books count each block's *registrations*. While it has one, the block is not moved, its pool does not sleep, and
 //! if it is freed it awaits them. Its chunks are then never wholly free, so no plan remaps or releases them.
 //!
+//! A range that is not within one block may have free chunks, so its whole pool is frozen instead, as for a graph. That
+//! is refused in the default pool, where it would end all defragmenting.
+//!
 //! A registration belongs to a [`Registration`](crate::Registration) guard, or is a *lease*: one import by another process.
 //!
 //! An *export* only lets other processes ask for a lease, by a token, and ends when the block is freed. It holds the
@@ -16,7 +19,9 @@
 //! - Each [`Registered`] is withdrawn once.
 
 use foldhash::HashMap;
-use vmheap_planner::{BlockId, Bytes, Extent, Marks, Offset, Space, State as SpanState};
+use vmheap_planner::{
+    ArenaId, Backing, BlockId, Bytes, Extent, Marks, Offset, PoolId, Space, State as SpanState,
+};
 
 use super::wait::Wait;
 use super::{Engine, State};
@@ -26,13 +31,39 @@ use crate::error::{Error, Result};
 use crate::registration::Chunks;
 use crate::sharing::{ImportCounts, Token};
 
-/// One registration, of some bytes of a block.
+/// What is held in place for a registration.
+#[derive(Clone, Copy, Debug)]
+enum Scope {
+    Block(BlockId),
+    /// The pool of this range.
+    Range(ArenaId, Extent),
+}
+
+impl Scope {
+    fn arena(self) -> ArenaId {
+        match self {
+            Self::Block(block) => block.arena,
+            Self::Range(arena, _) => arena,
+        }
+    }
+
+    fn set_registered(self, state: &mut State, registered: bool) {
+        match self {
+            Self::Block(block) => state.space.set_registered(block, registered),
+            Self::Range(arena, range) => {
+                state.pools.set_range_registered(arena, range, registered, &mut state.space)
+            }
+        }
+    }
+}
+
+/// One registration.
 #[derive(Debug)]
 pub(crate) struct Registered {
-    block: BlockId,
+    scope: Scope,
     pub(crate) address: Address,
     pub(crate) size: Bytes,
-    /// The chunks that those bytes touch.
+    /// The chunks that the registered bytes touch.
     pub(crate) chunks: Chunks,
     /// The handle of each. They stay valid until the registration is withdrawn, so they can be used without the lock.
     pub(crate) handles: Vec<Handle>,
@@ -76,45 +107,62 @@ fn requested_bytes(state: &State, block: BlockId) -> Extent {
     Extent::at(span.offset, span.size - Bytes::from(padding))
 }
 
-fn add(state: &mut State, block: BlockId, bytes: Extent) -> Result<Registered> {
-    state.pools.ensure_usable(block.arena.pool(), &state.space)?;
-    state.space.set_registered(block, true);
-    let chunk_size = state.space.arena(block.arena).chunk_size();
+fn add(state: &mut State, scope: Scope, bytes: Extent) -> Result<Registered> {
+    let arena = scope.arena();
+    state.pools.ensure_usable(arena.pool(), &state.space)?;
+    scope.set_registered(state, true);
+    let chunk_size = state.space.arena(arena).chunk_size();
     let slots = bytes.touched_slots(chunk_size);
     Ok(Registered {
-        block,
-        address: state.executor.address_of(block.arena, bytes.start),
+        scope,
+        address: state.executor.address_of(arena, bytes.start),
         size: bytes.size(),
         chunks: Chunks {
-            address: state.executor.address_of(block.arena, slots.start.start(chunk_size)),
+            address: state.executor.address_of(arena, slots.start.start(chunk_size)),
             chunk_size,
             count: slots.count().into(),
         },
-        handles: state.executor.handles_at(block.arena, slots, &state.space),
+        handles: state.executor.handles_at(arena, slots, &state.space),
     })
 }
 
 /// Registers the whole of a live block.
 pub(crate) fn register(state: &mut State, block: BlockId) -> Result<Registered> {
-    add(state, block, requested_bytes(state, block))
+    add(state, Scope::Block(block), requested_bytes(state, block))
 }
 
-/// Registers bytes that lie within one live block, whoever owns it.
+/// Registers bytes that lie within one live block, whoever owns it, or anywhere in the memory of a pool that is not
+/// the default one.
 pub(crate) fn register_range(state: &mut State, address: Address, size: Bytes) -> Result<Registered> {
-    let (block, start) = block_around(state, address).ok_or(Error::UnknownAddress(address))?;
-    let room = state.space.block(block).extent().end - start;
-    if size == 0 || size > room {
-        return Err(Error::InvalidArgument(format!(
-            "cannot register {size} bytes at {address:#x}: a range is not empty, and lies within one block, which here \
-             ends after {room}"
-        )));
+    let refuse =
+        |why| Err(Error::InvalidArgument(format!("cannot register {size} bytes at {address:#x}: {why}")));
+    let (first, start) = span_around(state, address).ok_or(Error::UnknownAddress(address))?;
+    let (arena, is_live) = (state.space.arena(first.arena), state.space.born(first).is_some());
+    if size == 0 {
+        return refuse("the range is empty");
     }
-    add(state, block, Extent::at(start, size))
+    if is_live && size <= arena.span(first.span).extent().end - start {
+        return add(state, Scope::Block(first), Extent::at(start, size));
+    }
+    if first.arena.pool() == PoolId::DEFAULT {
+        return match is_live {
+            true => refuse("in the default pool a range must lie within one block; use a pool of your own"),
+            false => Err(Error::UnknownAddress(address)),
+        };
+    }
+    let is_home = |slot| matches!(arena.backing(slot), Backing::Home(_));
+    if size > arena.held_bytes()
+        || !Extent::at(start, size).touched_slots(arena.chunk_size()).iter().all(is_home)
+    {
+        return refuse("the pool has no memory behind part of the range");
+    }
+    let range = Extent::at(start, size);
+    add(state, Scope::Range(first.arena, range), range)
 }
 
-/// The live block that has the byte at `address`, and that byte's offset. Unless it is the first byte of a raw block,
-/// this takes time in proportion to the arena's spans.
-fn block_around(state: &State, address: Address) -> Option<(BlockId, Offset)> {
+/// The span that has the byte at `address`, which need not be a block, and that byte's offset. Unless it is the first
+/// byte of a raw block, this takes time in proportion to the arena's spans.
+fn span_around(state: &State, address: Address) -> Option<(BlockId, Offset)> {
     if let Some(block) = state.raw_blocks.get(address) {
         return Some((block, state.space.block(block).offset));
     }
@@ -125,8 +173,7 @@ fn block_around(state: &State, address: Address) -> Option<(BlockId, Offset)> {
             if distance < extent.size() {
                 let offset = extent.start + distance;
                 let (span, _) = arena.spans().find(|(_, span)| offset < span.extent().end)?;
-                let block = BlockId { arena: id, span };
-                return state.space.born(block).map(|_| (block, offset));
+                return Some((BlockId { arena: id, span }, offset));
             }
         }
     }
@@ -134,7 +181,7 @@ fn block_around(state: &State, address: Address) -> Option<(BlockId, Offset)> {
 }
 
 pub(crate) fn withdraw(state: &mut State, registered: &Registered) {
-    state.space.set_registered(registered.block, false);
+    registered.scope.set_registered(state, false);
     state.count_reusable();
 }
 

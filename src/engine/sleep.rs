@@ -40,7 +40,7 @@ pub(crate) fn sleep(engine: &Engine, pool: PoolId, saves_contents: bool) -> Resu
         }
         if pool.arenas().iter().any(|&id| state.space.arena(id).has_registrations()) {
             return Err(Error::InvalidArgument(
-                "a pool cannot sleep while one of its blocks is registered, or imported by another process"
+                "a pool cannot sleep while any of its memory is registered, or imported by another process"
                     .into(),
             )
             .into());

@@ -82,7 +82,7 @@ fn a_pool_does_not_sleep_or_go_while_a_range_of_it_is_registered() {
 }
 
 #[test]
-fn a_range_lies_within_one_live_block() {
+fn a_range_of_the_default_pool_lies_within_one_live_block() {
     let _gpu = Gpu::new();
     let (heap, stream) = heap_of(8);
     let (_small, owned) = (heap.alloc(512).unwrap(), heap.alloc(3 * CHUNK).unwrap());
@@ -100,6 +100,33 @@ fn a_range_lies_within_one_live_block() {
         assert!(matches!(heap.register(address, 1), Err(Error::UnknownAddress(it)) if it == address));
     }
     assert!(matches!(heap.alloc(0).unwrap().register(), Err(Error::InvalidArgument(_))));
+}
+
+#[test]
+fn a_range_of_a_pool_keeps_its_memory_while_blocks_come_and_go_in_it() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(6);
+    let pool = heap.new_pool().unwrap();
+    let start = pool.on(&stream).alloc(4 * CHUNK).unwrap().address();
+    for (address, size) in [(start, 4 * CHUNK + 1), (start + CHUNK, 4 * CHUNK), (start, u64::MAX)] {
+        assert!(
+            matches!(heap.register(address, size), Err(Error::InvalidArgument(why)) if why.contains("no memory"))
+        );
+    }
+    let registration = heap.register(start, 4 * CHUNK).unwrap();
+    let physical = physical_chunks(&gpu, &registration);
+
+    let [a, b, c] = [1, 2, 3].map(|seed| gpu.stamped(pool.on(&stream), CHUNK, seed));
+    assert_eq!(a.address(), start);
+    drop((a, c));
+    assert_out_of_memory(heap.alloc(3 * CHUNK));
+    drop((pool.on(&stream).alloc(4 * CHUNK).unwrap(), b));
+    assert!(matches!(pool.sleep(Sleep::DiscardContents), Err(Error::InvalidArgument(_))));
+    drop(pool);
+    heap.trim().unwrap();
+    assert_eq!(physical_chunks(&gpu, &registration), physical);
+    drop(registration);
+    assert_empty(&gpu, &heap);
 }
 
 #[test]

@@ -171,7 +171,7 @@ fn exporting_waits_for_the_blocks_work() {
 }
 
 #[test]
-fn under_pytorchs_rules_exporting_does_not_wait() {
+fn under_pytorchs_rules_only_a_movable_block_is_waited_for() {
     let gpu = Gpu::new();
     let mut config = config(2);
     config.pytorch_semantics = true;
@@ -179,6 +179,10 @@ fn under_pytorchs_rules_exporting_does_not_wait() {
     let block = gpu.stamped(heap.on(heap.default_stream()), CHUNK, 1);
     block.export().unwrap();
     assert!(!gpu.is_idle(raw(heap.default_stream())));
+
+    // No event of the program's can follow a copy that the heap has made.
+    heap.alloc_movable(CHUNK).unwrap().export().unwrap();
+    assert!(gpu.is_idle(raw(heap.default_stream())));
 }
 
 #[test]

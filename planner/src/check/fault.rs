@@ -32,7 +32,7 @@ pub enum Fault {
     TouchesUnmapped,
     #[error("it takes memory from an address that a graph needs")]
     DisturbsGraph,
-    #[error("it moves or takes a registered block, or gives its chunks another address or takes them away")]
+    #[error("it moves or takes a registered block, or remaps or unmaps a chunk of registered memory")]
     DisturbsRegistration,
     #[error("it remaps, unmaps, waits, copies or takes another stream's bytes without permission")]
     NotPermitted,

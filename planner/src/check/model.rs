@@ -45,6 +45,8 @@ pub(super) struct Model<'a> {
     has_pins: bool,
     /// The bytes of registered blocks, live or freed.
     registered: Ranges<()>,
+    /// Registered ranges whose blocks may come and go.
+    registered_ranges: &'a [Extent],
     reserved: u64,
     /// By home slot, how much of its chunk is on the device. Only a sleeping arena has entries.
     presence: BTreeMap<Slot, Presence>,
@@ -92,6 +94,7 @@ impl<'a> Model<'a> {
             asleep: arena.is_asleep(),
             has_pins: arena.has_pins(),
             registered: Ranges::default(),
+            registered_ranges: &arena.registered_ranges,
             reserved: space.reserved(),
             presence: BTreeMap::new(),
             vacated: BTreeSet::new(),
@@ -215,14 +218,20 @@ impl<'a> Model<'a> {
     }
 
     /// Somebody outside the heap reaches a registered block through its physical memory. So the block stays where it is
-    /// and goes to nobody else, and each chunk that it touches stays at its home and gains no other address.
+    /// and goes to nobody else, and each chunk that it touches stays at its home and gains no other address. Of a
+    /// registered range only the chunks must stay.
     fn ensure_registrations_hold(&self, step: &Step) -> Result<(), Fault> {
         let is_clear = |bytes: Range<u64>| self.registered.overlapping(bytes).is_empty();
+        let may_leave = |slots: Slots| {
+            let bytes = self.bytes(slots);
+            let overlaps = |range: &Extent| range.start.0 < bytes.end && bytes.start < range.end.0;
+            !self.registered_ranges.iter().any(overlaps) && is_clear(bytes)
+        };
         let holds = match *step {
             Step::Map { source: Some(slot), .. } | Step::UnmapHome(slot) | Step::ReleaseHome(slot) => {
-                is_clear(self.bytes(Slots::at(slot, 1)))
+                may_leave(Slots::at(slot, 1))
             }
-            Step::Vacate(slots) | Step::Shift { from: slots, .. } => is_clear(self.bytes(slots)),
+            Step::Vacate(slots) | Step::Shift { from: slots, .. } => may_leave(slots),
             Step::Claim(extent) => is_clear(range_of(extent)),
             Step::Move(motion) => is_clear(range_of(motion.from)) && is_clear(range_of(motion.destination())),
             // These touch only stale slots and chunks that have no home, or bring back what another step has taken.

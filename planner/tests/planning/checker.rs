@@ -198,6 +198,21 @@ fn a_registered_block_keeps_its_physical_memory_even_once_it_is_freed() {
 }
 
 #[test]
+fn a_registered_range_keeps_its_chunks_but_its_bytes_are_handed_out() {
+    let (mut books, range) = (Books::drawn("F12"), units(3, 2));
+    books.space.set_range_registered(LARGE, range, true);
+    let mut withdrawn = books.clone();
+    withdrawn.space.set_range_registered(LARGE, range, false);
+    accepts(&books, &[Claim(units(0, 8)), alias(4, 2), Vacate(slots(2, 1))]);
+    for step in [alias(4, 0), Vacate(slots(0, 1)), Vacate(slots(1, 2))] {
+        accepts(&withdrawn, &[step]);
+        rejects(&books, &[step], Fault::DisturbsRegistration);
+    }
+    books.space.set_asleep(LARGE, true);
+    rejects(&books, &[UnmapHome(Slot(1))], Fault::DisturbsRegistration);
+}
+
+#[test]
 fn copies_keep_contents() {
     let books = Books::drawn("F2 M5 F1");
     accepts(&books, &[Step::Move(motion(&books, 0, 0, 2))]);

@@ -308,21 +308,15 @@ fn a_forked_child_neither_shares_nor_disturbs() {
 }
 
 #[test]
-fn an_exporter_exits_cleanly_while_it_is_serving() {
-    let gpu = Gpu::new();
-    let (heap, _) = heap_of(1);
-    for _ in 0..4 {
-        let mut peer = Peer::new();
-        let handle = peer.export(GIB, 1);
-        thread::scope(|scope| {
-            let first = gpu.calls("cuMemImportFromShareableHandle");
-            let importer =
-                scope.spawn(|| std::iter::repeat_with(|| heap.import(&handle)).find_map(Result::err));
-            eventually(|| gpu.calls("cuMemImportFromShareableHandle") > first);
-            peer.run("exit");
-            // Not an error of the driver's, which has been shut down by the end.
-            let why = importer.join().unwrap().unwrap().to_string();
-            assert!(why.contains("its process is ending") || why.contains("has ended"), "{why}");
-        });
-    }
+fn at_exit_the_server_finishes_its_driver_calls_and_begins_no_more() {
+    let _gpu = Gpu::new();
+    let ((heap, _), mut peer) = (heap_of(1), Peer::new());
+    let imported = heap.import(&peer.export(8 * MIB, 1)).unwrap();
+    peer.run("drop-heap-under-stalled-work");
+    let of_second_heap = peer.export(16 * MIB, 2);
+    thread::scope(|scope| {
+        scope.spawn(|| drop(imported));
+        assert_eq!(peer.ask("exit-slowly"), (16 * MIB).to_string());
+    });
+    assert!(why_not(heap.import(&of_second_heap)).to_string().contains("its process is ending"));
 }

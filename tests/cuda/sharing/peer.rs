@@ -2,6 +2,8 @@
 
 use std::io::{BufRead, BufReader, Lines, Write, stdin};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::time::Duration;
 use std::{env, thread};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, WaitOptions, kill_process, setrlimit, waitpid};
@@ -155,6 +157,13 @@ impl Process {
                 gpu.set("shut_down_at_exit", 1);
                 std::process::exit(0);
             }
+            // Whoever lets go of the heap last is left waiting in the driver.
+            ["drop-heap-under-stalled-work"] => {
+                let (heap, block) = (self.heap.take().unwrap(), self.blocks.pop().unwrap());
+                gpu.stall(raw(heap.default_stream()));
+                gpu.stamp(heap.default_stream(), &block, 0);
+            }
+            ["exit-slowly"] => exit_slowly(gpu),
             _ => panic!("no such command: {command}"),
         }
         gpu.assert_clean();
@@ -162,14 +171,44 @@ impl Process {
     }
 }
 
+fn wait_for_input_to_close() {
+    // SAFETY: the pointer is to one `pollfd`.
+    unsafe { libc::poll(&mut libc::pollfd { fd: 0, events: 0, revents: 0 }, 1, 60_000) };
+}
+
 /// As a data loader's worker does, it keeps whatever it has inherited. It ends when the test closes its input.
 fn fork_a_child_that_lingers() {
-    // SAFETY: the child makes only system calls, and the pointer is to one `pollfd`.
+    // SAFETY: the child makes only system calls.
     unsafe {
         if libc::fork() == 0 {
-            libc::poll(&mut libc::pollfd { fd: 0, events: 0, revents: 0 }, 1, 60_000);
+            wait_for_input_to_close();
             libc::_exit(0);
         }
+    }
+}
+
+/// Set for [`late_exit_handler`].
+static EXITING_GPU: AtomicPtr<Gpu> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Exits while a thread is blocked in the driver, which lets it go a little later.
+fn exit_slowly(gpu: &Gpu) -> ! {
+    gpu.wait_until_blocked(1);
+    EXITING_GPU.store(std::ptr::from_ref(gpu).cast_mut(), Relaxed);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_millis(200));
+            gpu.resume_all();
+        });
+        std::process::exit(0)
+    })
+}
+
+/// Runs after vmheap's, as the driver's would. It answers with the bytes on the device, and lingers until the input closes.
+extern "C" fn late_exit_handler() {
+    // SAFETY: the guard lives in a frame that `exit` never leaves.
+    if let Some(gpu) = unsafe { EXITING_GPU.load(Relaxed).as_ref() } {
+        println!("{ANSWER}{}", gpu.live().bytes);
+        wait_for_input_to_close();
     }
 }
 
@@ -179,7 +218,11 @@ fn obey() {
     if env::var_os(IS_PEER).is_none() {
         return;
     }
+    // A test that is killed must not leave a stopped peer behind.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     let gpu = Gpu::new();
+    // SAFETY: no precondition.
+    unsafe { libc::atexit(late_exit_handler) };
     let mut process = Process::default();
     for command in stdin().lines() {
         let answer = process.obey(&gpu, &command.unwrap()).unwrap_or_else(|error| error.to_string());
