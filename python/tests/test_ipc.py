@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import threading
 import time
 from multiprocessing.reduction import ForkingPickler
 
@@ -236,6 +237,39 @@ def test_the_sender_defragments_and_collects_before_it_grows_or_fails():
         receiver.call(hold, "all", filled(1024 * MIB, 0))
         receiver.call(drop, "all")
         filled(4, 0)
+
+
+@forked()
+def test_allocating_does_not_collect_in_the_middle_of_a_send():
+    """PyTorch's send and its collection are not safe together."""
+    entered, may_go_on = threading.Event(), threading.Event()
+    share = torch.UntypedStorage._share_cuda_
+
+    def slow_share(storage):
+        entered.set()
+        may_go_on.wait()
+        return share(storage)
+
+    with Peer("vmheap") as receiver:
+        torch.UntypedStorage._share_cuda_ = slow_share
+        vmheap.torch.install()
+        may_go_on.set()
+        receiver.call(hold, "old", filled(8 * MIB, 0))
+        new = filled(512, 0)
+        receiver.call(drop, "old")
+
+        entered.clear()
+        may_go_on.clear()
+        sender = threading.Thread(target=reduce_tensor, args=(new,))
+        sender.start()
+        entered.wait()
+        filled(MIB, 0)
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_allocated() == 8 * MIB + 512
+        may_go_on.set()
+        sender.join()
+        filled(MIB, 0)
+        assert torch.cuda.memory_allocated() == 512
 
 
 def copy_to_device_zero(tensor):

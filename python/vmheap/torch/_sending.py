@@ -1,6 +1,6 @@
-"""Tells the layer what PyTorch's allocator interface does not: which counter of receivers each send has.
+"""Tells the layer what PyTorch's allocator interface does not: when a send is under way, and which counter it has.
 
-With that, the layer can release a tensor whose receiver was killed. `csrc/sent.h` explains how.
+With that, the layer can collect safely, and release a tensor whose receiver was killed. `csrc/sent.h` explains how.
 """
 
 import ctypes
@@ -16,7 +16,11 @@ def follow_sends(torch: ModuleType, call_layer: Callable[..., None]) -> None:
 
     @functools.wraps(share)
     def share_and_note(storage: Any) -> Any:
-        shared = share(storage)
+        call_layer("begin_send")
+        try:
+            shared = share(storage)
+        finally:
+            call_layer("end_send")
         _device, handle, _size, _offset, counter_file, counter_index, *_event = shared
         if handle is not None and handle.startswith(b"vmheap"):
             pointer, handle_size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(len(handle))

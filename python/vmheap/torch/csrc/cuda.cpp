@@ -68,7 +68,10 @@ public:
 
     void emptyCache(MempoolId_t pool) override {
         auto trim = [&] {
-            if (pool == kDefaultPool) sent_tensors.collect_thoroughly();
+            if (pool == kDefaultPool) {
+                sent_tensors.review();
+                SentTensors::collect();
+            }
             for (Device* used : devices_.in_use()) {
                 used->trim(pool);  // first, since it finds the captures that have failed
                 used->native_pools.release_idle_memory(pool);

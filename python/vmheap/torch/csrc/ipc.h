@@ -57,6 +57,15 @@ private:
     Tensors& tensors_;
 };
 
+VMHEAP_EXPORT const char* vmheap_torch_begin_send() {
+    return for_python([] {
+        TORCH_CHECK(!is_forked_child, "a child that was forked after CUDA had started cannot send a CUDA tensor");
+        SentTensors::begin_send();
+    });
+}
+
+VMHEAP_EXPORT const char* vmheap_torch_end_send() { return for_python(SentTensors::end_send); }
+
 // PyTorch makes a send's counter after the allocator has returned the handle, so it is Python that reports it.
 VMHEAP_EXPORT const char* vmheap_torch_note_send(void* pointer, const char* handle, size_t handle_size,
                                                  const char* counter_file, size_t counter_index) {

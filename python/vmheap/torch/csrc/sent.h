@@ -15,9 +15,11 @@
 #include <ATen/MapAllocator.h>
 
 #include <algorithm>
+#include <chrono>
 #include <limits>
 #include <map>
 #include <mutex>
+#include <shared_mutex>
 #include <unordered_map>
 #include <vector>
 
@@ -69,19 +71,27 @@ public:
     static void start_collecting() { threshold_ = kLargeRequest; }
 
     // Frees the tensors that their receivers have let go. It calls the allocator, so the caller must hold no lock.
-    static bool collect() {
-        static const auto& callbacks = *new auto(registered_callbacks());  // tensors are made until the process ends
-        bool has_freed = false;
-        for (const auto& callback : callbacks) has_freed |= callback->Execute();
-        return has_freed;
+    //
+    // It does nothing while another thread sends. PyTorch's collection removes the file of counters if none is in use,
+    // and its send takes a counter from that file without a lock, so the two together can crash.
+    static void collect() {
+        if (is_forked_child) return;
+        if (std::unique_lock lock(sending_, std::try_to_lock); lock) run_callbacks();
     }
 
-    // The same, and also those whose receivers have died. It asks the library about every sent tensor.
+    // The last resort before running out, which also finds those whose receivers have died. It cannot wait for a send
+    // for long, since the sender may want a GIL that this thread holds. It then goes ahead, as PyTorch always does.
     bool collect_thoroughly() {
         if (is_forked_child) return false;
         review();
-        return collect();
+        std::unique_lock lock(sending_, kPatienceWithSends);
+        return run_callbacks();
     }
+
+    // Call these around each send, on one thread. Call the first without the GIL, which a collection may need.
+    static void begin_send() { sending_.lock_shared(); }
+
+    static void end_send() { sending_.unlock_shared(); }
 
     // Remembers the counter of a send that PyTorch has just made.
     void note_send(void* pointer, const std::string& handle, ReceiverCounter counter) {
@@ -109,6 +119,14 @@ private:
 
     static constexpr size_t kLargeRequest = 1 << 20;
     static constexpr size_t kFirstReview = 1024;
+    static constexpr std::chrono::milliseconds kPatienceWithSends{100};
+
+    static bool run_callbacks() {
+        static const auto& callbacks = *new auto(registered_callbacks());  // tensors are made until the process ends
+        bool has_freed = false;
+        for (const auto& callback : callbacks) has_freed |= callback->Execute();
+        return has_freed;
+    }
 
     static std::vector<std::unique_ptr<c10::FreeMemoryCallback>> registered_callbacks() {
         std::vector<std::unique_ptr<c10::FreeMemoryCallback>> callbacks;
@@ -154,6 +172,7 @@ private:
         block.written_off = abandoned;
     }
 
+    static inline std::shared_timed_mutex sending_;
     static inline std::atomic<size_t> threshold_{std::numeric_limits<size_t>::max()};
 
     std::mutex mutex_;
