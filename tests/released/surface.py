@@ -4,6 +4,7 @@ A later release may add facts. It breaks a program only if one of the recorded f
 """
 
 import dataclasses
+import enum
 import inspect
 import json
 import os
@@ -38,6 +39,8 @@ def _of_class(path: str, value: type) -> Iterator[str]:
     if dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield f"{path}.{field.name} is a field of type {getattr(field.type, '__name__', field.type)}"
+    elif issubclass(value, enum.Enum):
+        yield from (f"{path}.{member.name} is {member.value!r}" for member in value)
     elif not issubclass(value, Exception):
         for name, member in inspect.getmembers(value):
             if name.startswith("_") and name not in ("__enter__", "__exit__"):
