@@ -825,6 +825,9 @@ vmheap_status vmheap_log_to(uint32_t level,
 // prints its warnings, until it asks for a queue of its own.
 vmheap_status vmheap_log_to_queue(uint32_t level);
 
+// Whether `vmheap_log_take` may find a message. It takes no lock, so it can be asked after every call.
+bool vmheap_log_has_messages(void);
+
 // Takes the oldest message of at least `level` from the queue, and drops those before it. It does not wait. The text is
 // valid until this thread takes another.
 //

@@ -11,8 +11,8 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::{CString, c_char, c_void};
 use std::fmt::Debug;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::SystemTime;
 use std::{process, ptr};
@@ -112,6 +112,41 @@ impl Queue {
     }
 }
 
+/// A queue that threads share.
+struct SharedQueue {
+    queue: Mutex<Queue>,
+    /// Written under the lock and read without it, since Python asks after each of its calls.
+    may_have_messages: AtomicBool,
+    process: u32,
+}
+
+impl SharedQueue {
+    fn new() -> Self {
+        Self { queue: Mutex::default(), may_have_messages: AtomicBool::new(false), process: process::id() }
+    }
+
+    /// `None` in a forked child, in which the lock may be held by a thread that no longer exists.
+    fn lock(&self) -> Option<MutexGuard<'_, Queue>> {
+        (self.process == process::id()).then(|| self.queue.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn push(&self, message: Message) {
+        if let Some(mut queue) = self.lock() {
+            queue.push(message);
+            self.may_have_messages.store(true, Release);
+        } else if message.level >= DEFAULT.level {
+            message.print();
+        }
+    }
+
+    fn take(&self, level: u32) -> Option<Message> {
+        let mut queue = self.lock()?;
+        let message = queue.take(level);
+        self.may_have_messages.store(message.is_some(), Release);
+        message
+    }
+}
+
 enum Sink {
     StandardError,
     /// The context is a pointer, kept as a number so that any thread may have it.
@@ -119,10 +154,7 @@ enum Sink {
         hear: extern "C" fn(&vmheap_log_message, *mut c_void),
         context: usize,
     },
-    Queue {
-        queue: Mutex<Queue>,
-        process: u32,
-    },
+    Queue(SharedQueue),
 }
 
 struct Destination {
@@ -147,27 +179,17 @@ impl Destination {
         CURRENT.store(CHOSEN.push(self), Release);
     }
 
-    /// `None` unless it is a queue of this process's own.
-    fn queue(&self) -> Option<MutexGuard<'_, Queue>> {
-        match &self.sink {
-            Sink::Queue { queue, process } if *process == process::id() => {
-                Some(queue.lock().unwrap_or_else(PoisonError::into_inner))
-            }
-            _ => None,
-        }
+    fn queue(&self) -> Option<&SharedQueue> {
+        if let Sink::Queue(queue) = &self.sink { Some(queue) } else { None }
     }
 
     fn send(&self, message: Message) {
-        match self.sink {
+        match &self.sink {
             Sink::StandardError => message.print(),
             Sink::Function { hear, context } => {
-                hear(&message.for_c(), ptr::with_exposed_provenance_mut(context))
+                hear(&message.for_c(), ptr::with_exposed_provenance_mut(*context))
             }
-            Sink::Queue { .. } => match self.queue() {
-                Some(mut queue) => queue.push(message),
-                None if message.level >= DEFAULT.level => message.print(),
-                None => {}
-            },
+            Sink::Queue(queue) => queue.push(message),
         }
     }
 }
@@ -250,9 +272,15 @@ pub extern "C" fn vmheap_log_to(
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_log_to_queue(level: u32) -> vmheap_status {
     run(|| {
-        Destination { level, sink: Sink::Queue { queue: Mutex::default(), process: process::id() } }.choose();
+        Destination { level, sink: Sink::Queue(SharedQueue::new()) }.choose();
         Ok(())
     })
+}
+
+/// Whether `vmheap_log_take` may find a message. It takes no lock, so it can be asked after every call.
+#[unsafe(no_mangle)]
+pub extern "C" fn vmheap_log_has_messages() -> bool {
+    Destination::current().queue().is_some_and(|queue| queue.may_have_messages.load(Acquire))
 }
 
 /// Takes the oldest message of at least `level` from the queue, and drops those before it. It does not wait. The text is

@@ -51,10 +51,11 @@ static void the_log_goes_where_it_is_sent(void) {
     OK(vmheap_log_to_queue(VMHEAP_LOG_INFO));
     OK(vmheap_heap_destroy(rescue()));
     vmheap_log_message message;
+    EXPECT(vmheap_log_has_messages());
     OK(vmheap_log_take(VMHEAP_LOG_INFO, &message, sizeof message));
     EXPECT(heard.count == 1 && message.time > 0 && strstr(message.text, "measured stall"));
     OK(vmheap_log_take(VMHEAP_LOG_INFO, &message, sizeof message));
-    EXPECT(message.text == NULL);
+    EXPECT(message.text == NULL && !vmheap_log_has_messages());
     FAILS(vmheap_log_take(0, NULL, sizeof message), VMHEAP_NULL_POINTER, "vmheap_log_message");
 }
 

@@ -39,9 +39,11 @@ def flush_log() -> None:
 
     That happens by itself after each call into this package, at exit, and five times a second under PyTorch.
     """
-    # A handler may call a heap, which comes back here.
     library = _library
-    if library is None or getattr(_this_thread, "is_flushing", False):
+    if library is None or not library.vmheap_log_has_messages():
+        return
+    # A handler may call a heap, which comes back here.
+    if getattr(_this_thread, "is_flushing", False):
         return
     _this_thread.is_flushing = True
     try:
@@ -78,6 +80,7 @@ class _Poller(threading.Thread):
 def connect(library: ctypes.CDLL) -> None:
     """Has the library queue its log. Call it once, when the library is loaded."""
     global _library
+    library.vmheap_log_has_messages.restype = ctypes.c_bool
     _library = library
     library.vmheap_log_to_queue(logging.INFO)
     atexit.register(_disconnect)

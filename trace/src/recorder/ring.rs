@@ -67,9 +67,9 @@ impl Ring {
         }
         let prelude = self.past.prelude();
         let note = format!(
-            "The first {} rows stand for the {} older events that were not kept.",
-            prelude.len(),
-            self.forgotten
+            "{} older events were not kept. What they left behind takes the first {} rows.",
+            self.forgotten,
+            prelude.len()
         );
         file.replace(&note, prelude.into_iter().chain(self.rows.iter().copied()))?;
         self.saved = Some(self.forgotten..end);
