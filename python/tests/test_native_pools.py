@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import os
+import pickle
 import tempfile
 import threading
 from pathlib import Path
@@ -238,6 +239,29 @@ def test_each_side_makes_room_within_the_memory_fraction():
 
 
 @forked("pytorch", "vmheap")
+def test_a_slow_allocator_on_one_device_holds_up_no_other():
+    driver.configure(devices=2)
+    default, *_ = start()
+    first = Source()
+    with torch.cuda.device(1):
+        second = Source()
+
+    def use_the_other_device():
+        with torch.cuda.device(1):
+            second.empty(MIB, torch.cuda.default_stream())
+
+    def wait_for_another_thread():
+        thread.start()
+        thread.join(timeout=20)
+        finished.append(not thread.is_alive())
+
+    thread, finished = threading.Thread(target=use_the_other_device), []
+    first.before_allocating = wait_for_another_thread
+    first.empty(MIB, default)
+    assert finished == [True] and len(second.segments) == 1
+
+
+@forked("pytorch", "vmheap")
 def test_a_pool_lends_its_idle_memory_only_if_asked_to():
     default, *_ = start("device", 256 * MIB)
     lender, other = Source(use_on_oom=True), Source()
@@ -275,6 +299,7 @@ def test_the_flag_gives_every_private_pool_to_cuda_malloc():
     graph = begin_capture(side)
     write(empty(400 * MIB, side), side)
     fail_capture(graph)
+    del graph
     assert pool_of(empty(480 * MIB, default)) == DEFAULT_POOL
 
 
@@ -285,6 +310,14 @@ def test_symmetric_memory_has_a_segment_for_each_tensor():
     with torch.cuda.use_mem_pool(pool := symmetric_memory.get_mem_pool(default.device)):
         tensors = [empty(1024, default) for _ in range(2)]
     assert sorted(it["address"] for it in pool.snapshot()) == sorted(tensor.data_ptr() for tensor in tensors)
+
+
+def snapshot_pickled_in_cpp():
+    """PyTorch's function for that is in the same library as its NCCL backend. It returns a `std::string`."""
+    library = ctypes.CDLL(str(Path(torch.__path__[0], "lib/libtorch_cuda.so")))
+    text = (ctypes.c_size_t * 4)()  # the address, the length, and room for a short string
+    library._ZN5torch4cuda24_memory_snapshot_pickledB5cxx11Ev(text)
+    return pickle.loads(ctypes.string_at(text[0], text[1]))
 
 
 @forked("pytorch", "vmheap")
@@ -313,6 +346,7 @@ def test_nccl_registers_a_pools_segments_and_no_others():
     with torch.cuda.use_mem_pool(plain := torch.cuda.MemPool()):
         kept.append(empty(12 * MIB, default))
     assert len(plain.snapshot()) == 1
+    assert len(snapshot_pickled_in_cpp()["segments"]) == len(torch.cuda.memory_snapshot())
     if vmheap.torch.is_installed():
         with pytest.raises(NotImplementedError, match="registering a MemPool that has no allocator"):
             backend.register_mem_pool(plain)

@@ -152,6 +152,10 @@ private:
                 auto freed = freed_.extract(event.address);
                 return add(TraceEntry::FREE_COMPLETED, event.address, freed ? freed.mapped() : event.size);
             }
+            case VMHEAP_EVENT_MOVE:  // of another client's movable block; PyTorch's tools know one by its address
+                add(TraceEntry::FREE_REQUESTED, event.from, event.size);
+                add(TraceEntry::FREE_COMPLETED, event.from, event.size);
+                return add(TraceEntry::ALLOC, event.address, event.size);
             case VMHEAP_EVENT_RESERVE:
                 unplaced_bytes_ += event.size;
                 return;

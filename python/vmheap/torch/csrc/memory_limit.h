@@ -22,6 +22,12 @@ public:
         return limit_;
     }
 
+    // Whether the heap's capacity is lower than the limit, for the sake of native segments.
+    bool is_shared() {
+        std::lock_guard lock(mutex_);
+        return native_bytes_ > 0 && is_limited();
+    }
+
     void set_fraction(double fraction) {
         std::lock_guard lock(mutex_);
         check(vmheap_set_memory_fraction(heap_, fraction));

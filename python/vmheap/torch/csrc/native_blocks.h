@@ -4,13 +4,14 @@
 // afterwards. It could do that itself, but it looks at its events only during allocations outside any pool, and those
 // all go to the heap. This way it records no event, and so need not be told of captures either.
 //
-// The caller holds the lock of `NativePools`.
+// The caller holds the lock of `NativePools`, but for `size_of`.
 #pragma once
 
 #include <c10/core/Event.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <list>
+#include <optional>
 
 #include "history.h"
 #include "native.h"
@@ -37,7 +38,15 @@ public:
     void add(NativeBlock block, const Context& context) {
         history_.remember(block.pointer, context);
         note(TraceEntry::ALLOC, block, context);
+        std::lock_guard lock(live_mutex_);
         live_.emplace(block.pointer, std::move(block));
+    }
+
+    // A free asks every device, and must not wait for one whose lock is held across `cudaFree`.
+    std::optional<size_t> size_of(void* pointer) {
+        std::lock_guard lock(live_mutex_);
+        NativeBlock* block = find(pointer);
+        return block ? std::optional(block->size) : std::nullopt;
     }
 
     NativeBlock* find(void* pointer) {
@@ -54,7 +63,7 @@ public:
     }
 
     void free(void* pointer, Context context) {
-        NativeBlock block = std::move(live_.extract(pointer).mapped());
+        NativeBlock block = take(pointer);
         // As in PyTorch, a free that has no stack of its own shows the allocation's.
         if (Context of_allocation = history_.forget(pointer); !context) context = std::move(of_allocation);
         note(TraceEntry::FREE_REQUESTED, block, context);
@@ -125,6 +134,11 @@ private:
         std::vector<c10::Event> events;
     };
 
+    NativeBlock take(void* pointer) {
+        std::lock_guard lock(live_mutex_);
+        return std::move(live_.extract(pointer).mapped());
+    }
+
     static void record_events(Awaiting& freed) {
         for (auto& streams = freed.block.other_streams; !streams.empty(); streams.pop_back()) {
             freed.events.emplace_back(c10::kCUDA).record(streams.back());
@@ -151,6 +165,8 @@ private:
 
     const DeviceIndex device_;
     History& history_;
+    // Adding and removing take this too, so either lock is enough for looking.
+    std::mutex live_mutex_;
     std::unordered_map<void*, NativeBlock> live_;
     std::list<Awaiting> awaiting_;
     std::array<int64_t, kStatTypes> awaiting_blocks_{}, awaiting_bytes_{};

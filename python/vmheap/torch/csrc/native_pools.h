@@ -148,12 +148,7 @@ public:
     }
 
     // The size of a live block of a native pool.
-    std::optional<size_t> size_of(void* pointer) {
-        if (!is_in_use_) return std::nullopt;
-        std::lock_guard lock(mutex_);
-        NativeBlock* block = blocks_.find(pointer);
-        return block ? std::optional(block->size) : std::nullopt;
-    }
+    std::optional<size_t> size_of(void* pointer) { return blocks_.size_of(pointer); }
 
     void record_stream(void* pointer, CUDAStream stream) {
         std::lock_guard lock(mutex_);
@@ -180,17 +175,19 @@ public:
         std::lock_guard lock(mutex_);
         // `cudaFree` would invalidate a capture, and the native allocator refuses in the middle of an allocation.
         if (request_ != nullptr || is_capturing(device_)) return false;
+        if (pool != kDefaultPool && !released_.contains(pool)) return false;
         auto at_end = publish_at_end();
         int64_t before = unavailable_bytes();
         if (pool == kDefaultPool) release_unused_pools();
         blocks_.complete_frees(NativeBlocks::Wait::kYes);
-        release_context_ = std::move(context);
+        auto forget_context = c10::make_scope_exit([outer = release_context_] { release_context_ = outer; });
+        release_context_ = &context;
         // One by one, since the default pool's name would empty every device's cache, and another may be capturing.
         for (MempoolId_t released : std::set(released_)) {
-            if (pool == kDefaultPool || pool == released) native_allocator().emptyCache(released);
+            if (pool != kDefaultPool && pool != released) continue;
+            native_allocator().emptyCache(released);
+            if (native_allocator().snapshot(released, false).segments.empty()) released_.erase(released);
         }
-        std::erase_if(released_, [&](MempoolId_t it) { return segments_in_[it] == 0 && segments_in_.erase(it); });
-        release_context_ = nullptr;
         return unavailable_bytes() < before;
     }
 
@@ -366,17 +363,15 @@ private:
         // On the last try, the native allocator may still release oversize blocks, as `max_split_size_mb` lets it.
         if (segment == nullptr && is_last_try) return nullptr;
         if (segment == nullptr) throw NoRoom{};
-        segments_in_[pool] += 1;
         history_.note(TraceEntry::SEGMENT_ALLOC, reinterpret_cast<size_t>(segment), size, request.stream,
                       request.context, public_name(pool));
         return segment;
     }
 
     void release_segment(MempoolId_t pool, CUDAAllocator& source, void* segment, size_t size, cudaStream_t stream) {
-        history_.note(TraceEntry::SEGMENT_FREE, reinterpret_cast<size_t>(segment), size, stream, release_context_,
-                      public_name(pool));
+        history_.note(TraceEntry::SEGMENT_FREE, reinterpret_cast<size_t>(segment), size, stream,
+                      release_context_ ? *release_context_ : nullptr, public_name(pool));
         source.raw_delete(segment);
-        segments_in_[pool] -= 1;
         limit_.remove(size);
     }
 
@@ -420,19 +415,19 @@ private:
     // Whether there has ever been a native pool. Until then the native allocator is not even started.
     std::atomic<bool> is_in_use_{false};
 
-    // One for all devices, since some of the native allocator's calls visit them all. It is never destroyed.
-    static inline std::recursive_mutex& mutex_ = *new std::recursive_mutex;
+    // Each device has its own, as in PyTorch: one thread's `cudaFree` may wait for another's half of a collective.
+    std::recursive_mutex mutex_;
     NativeBlocks blocks_;
     // Those that have users.
     std::set<MempoolId_t> pools_, fallbacks_;
     // Those that have none, until their last segment is gone.
     std::set<MempoolId_t> released_;
-    std::map<MempoolId_t, size_t> segments_in_;
     std::optional<MempoolId_t> ordinary_pool_;
-    static inline uint64_t ordinary_pools_so_far_ = 0;
-    // The allocation, or the stack of the release, that the native allocator is calling back for.
+    static inline std::atomic<uint64_t> ordinary_pools_so_far_{0};
+    // The allocation that the native allocator is calling back for.
     const Request* request_ = nullptr;
-    Context release_context_;
+    // The stack of the release that it is calling back for, which may be of another device's pool of the same name.
+    static inline thread_local const Context* release_context_ = nullptr;
 };
 
 }  // namespace vmheap

@@ -110,6 +110,10 @@ private:
         if (auto native = device.statistics.of_native_pools(); native.reserved > 0) {
             explanation += c10::str("\nPools that PyTorch's own allocator serves hold another ", in_words(native), ".");
         }
+        if (device.limit.is_shared()) {
+            explanation += c10::str(" The heap's capacity and fraction above are what those leave of the limit of ",
+                                    c10::CachingAllocator::format_size(device.limit.bytes()), ".");
+        }
         out_of_memory_.raise(device, stream, size, std::move(context), std::move(explanation));
     }
 
