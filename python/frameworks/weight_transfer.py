@@ -10,8 +10,6 @@ mocks. The stub computes nothing, so the two kernels that pack tensors are repla
 import argparse
 import asyncio
 import functools
-import importlib.abc
-import importlib.machinery
 import importlib.metadata
 import os
 import subprocess
@@ -28,6 +26,8 @@ import torch
 import vmheap
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from mocks import mock_all_but
+
 import stub
 from stub import driver
 from stub.forking import in_child
@@ -56,28 +56,8 @@ SIZES = {"bias": 300, "attention": 1_000_003, "mlp": 1_500_000, "embedding": 3_0
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 
-class Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Makes a mock of each module that is not to be real, with the path that lets real ones be found under it."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        is_real = any(name == real or name.startswith(f"{real}.") for real in REAL)
-        if is_real or name.partition(".")[0] not in MOCKED:
-            return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def create_module(self, spec: importlib.machinery.ModuleSpec) -> Any:
-        return mock.MagicMock(__path__=[str(self._folder.joinpath(*spec.name.split(".")))], __spec__=spec)
-
-    def exec_module(self, module: object) -> None:
-        pass
-
-
 def load_frameworks(folder: Path) -> None:
-    sys.path.append(str(folder))
-    sys.meta_path.insert(0, Mocks(folder))
+    mock_all_but(REAL, MOCKED, folder)
     device = importlib.import_module("sglang.srt.utils.device")
     device.is_mlu.return_value = device.is_npu.return_value = False
     serializer = importlib.import_module("sglang.srt.utils.serialization").MultiprocessingSerializer

@@ -33,6 +33,19 @@ def build(folder: Path) -> dict[str, str]:
     }
 
 
+def with_memory_saver(variables: dict[str, str], site: Path) -> dict[str, str]:
+    """What `build` returned, with the torch_memory_saver that is installed in `site` preloaded as well."""
+    torch = _build.import_torch()
+    major = torch.version.cuda.split(".")[0]
+    library = site / f"torch_memory_saver_hook_mode_preload_cu{major}.abi3.so"
+    # It links to the real runtime, which is loaded after the stub and so answers none of the stub's calls.
+    runtime = next(Path(torch.__path__[0]).parent.glob(f"nvidia/*/lib/libcudart.so.{major}"))
+    return variables | {
+        "LD_PRELOAD": f"{library}:{variables['LD_PRELOAD']}",
+        "LD_LIBRARY_PATH": f"{variables['LD_LIBRARY_PATH']}:{runtime.parent}",
+    }
+
+
 def _build_driver() -> Path:
     command = ["cargo", "build", "--locked", "-p", "strict-libcuda", "--message-format=json-render-diagnostics"]
     messages = subprocess.check_output(command, cwd=ROOT).splitlines()
