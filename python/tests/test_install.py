@@ -2,10 +2,8 @@
 
 import os
 import shlex
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
-from conftest import PROGRAMS, python, run
+from conftest import PROGRAMS, python
 from vmheap.torch import _build
 
 INSTALL = "import vmheap; vmheap.torch.install()"
@@ -69,24 +67,27 @@ def test_no_compiler_until_it_is_prebuilt(tmp_path):
 
 
 def test_eight_ranks_on_a_cold_cache_build_once(tmp_path):
-    # The compiler does not start until all eight have found the cache cold and opened the lock.
+    # The compiler does not start until all eight have found the cache cold and opened the lock. Then it copies a layer.
     compiler, calls, arrivals = tmp_path / "cxx", tmp_path / "calls", tmp_path / "arrivals"
     compiler.write_text(
         f"#!/bin/sh\necho >> {calls}\n"
         f'for _ in $(seq 3000); do [ "$(wc -l < {arrivals})" = 8 ] && break; sleep 0.1; done\n'
-        f'exec {shlex.join(_build.compiler())} "$@"\n'
+        'while [ "$1" != -o ]; do shift; done\n'
+        f'exec cp {shlex.quote(str(_build.layer("cpu")))} "$2"\n'
     )
     compiler.chmod(0o755)
-    rank = (
+    ranks = (
         "import os, sys, torch, vmheap\n"
         f"arrivals = os.open({str(arrivals)!r}, os.O_CREAT | os.O_APPEND | os.O_WRONLY)\n"
         "sys.addaudithook(lambda event, _: event == 'fcntl.flock' and os.write(arrivals, b'\\n'))\n"
-        "vmheap.torch.install('cpu')\n"
-        "tensor = torch.ones(128)\n"
-        "print(vmheap.torch.heap().stats().allocated.current)"
+        "for _ in range(8):\n"
+        "    if os.fork() == 0:\n"
+        "        vmheap.torch.install('cpu')\n"
+        "        tensor = torch.ones(128)\n"
+        "        os.write(1, b'%d\\n' % vmheap.torch.heap().stats().allocated.current)\n"
+        "        os._exit(0)\n"
+        "assert [os.wait()[1] for _ in range(8)] == [0] * 8"
     )
-    variables = {"VMHEAP_CACHE_DIR": tmp_path / "cold", "CXX": compiler}
-    with ThreadPoolExecutor(8) as ranks:
-        outputs = list(ranks.map(lambda _: run(sys.executable, "-c", rank, **variables), range(8)))
-    assert [output.splitlines()[-1] for output in outputs] == ["512"] * 8
+    output = python("-c", ranks, VMHEAP_CACHE_DIR=tmp_path / "cold", CXX=compiler)
+    assert output.splitlines()[-8:] == ["512"] * 8
     assert (arrivals.read_text(), calls.read_text()) == ("\n" * 8, "\n")

@@ -1,5 +1,6 @@
 """PyTorch's own tools read the snapshots that a heap writes. Needs torch, with or without CUDA, and cargo."""
 
+import json
 import pickle
 import pickletools
 import subprocess
@@ -14,8 +15,11 @@ MIB = 1 << 20
 @pytest.fixture(scope="module")
 def pickled(tmp_path_factory):
     path = tmp_path_factory.mktemp("snapshot") / "heap.pickle"
-    command = ["cargo", "run", "--quiet", "-p", "vmheap-trace", "--example", "dump_snapshot", "--", path]
-    subprocess.run(command, cwd=Path(__file__).parent, check=True)
+    # With the whole workspace's features, this is the build that `cargo test --workspace` makes.
+    command = ["cargo", "build", "--workspace", "--example=dump_snapshot", "--message-format=json-render-diagnostics"]
+    messages = map(json.loads, subprocess.check_output(command, cwd=Path(__file__).parent).splitlines())
+    [example] = [message["executable"] for message in messages if message.get("executable")]
+    subprocess.run([example, path], check=True)
     return path.read_bytes()
 
 
