@@ -110,6 +110,28 @@ def test_the_newest_events_explain_a_failure(tmp_path):
     assert recording.finish() == recording.save()
 
 
+def test_memory_that_others_hold_counts_towards_a_rescue_and_a_shortfall(gpu):
+    program = """
+import vmheap
+others = vmheap.Heap.cuda().alloc(768 << 20)
+heap = vmheap.Heap.cuda()
+blocks = heap.alloc_batch([64 << 20] * 4)
+del blocks[::2]
+blocks.append(heap.alloc(128 << 20))
+print(heap.metrics()["rescued_requests"])
+for mib in (100, 2000):
+    try:
+        heap.alloc(mib << 20)
+    except MemoryError as error:
+        print(error)
+"""
+    rescued, within_capacity, beyond_it = python("-c", program, **gpu, STRICT_CUDA_MEMORY="1GiB").splitlines()
+    assert rescued == "1"
+    assert within_capacity.startswith("out of memory: not fragmentation: 100.00 MiB short.")
+    assert beyond_it.startswith("out of memory: not fragmentation: 1.95 GiB short.")
+    assert "Other programs, and the CUDA context, hold 768.00 MiB" in beyond_it
+
+
 @pytest.mark.on_stub(STRICT_CUDA_MEMORY="1GiB")
 def test_watching_pytorch(tmp_path):
     import torch
