@@ -6,6 +6,9 @@ struct Readme;
 #[doc = include_str!("../docs/architecture.md")]
 struct Architecture;
 
+#[doc = include_str!("../docs/compaction.md")]
+struct Compaction;
+
 #[cfg(feature = "cudarc-0-19")]
 #[doc = include_str!("../docs/cudarc.md")]
 struct Cudarc;
