@@ -310,12 +310,12 @@ impl PoolRouter {
                 return Ok(());
             }
             let Some(index) = state.released.iter().position(|it| *it == name) else {
-                return Err(Error::InvalidArgument(format!("nothing is routed to pool {name}")));
+                return Err(Error::InvalidArgument(format!("nothing is routed to pool {name}, so there is no route to end")));
             };
             state.released.swap_remove(index);
             self.add_user(state, name)?;
             Err(Error::InvalidArgument(format!(
-                "the capture into pool {name} was taken for failed, and its memory has been given up"
+                "the capture into pool {name} seemed to have failed, so its memory has been given up; capture again"
             )))
         })?
     }

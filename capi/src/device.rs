@@ -237,6 +237,9 @@ pub extern "C" fn vmheap_device_stream_of_id(
 ) -> vmheap_status {
     answer(cuda_stream, || match SharedHeap::of(device)?.streams.handle_of(id) {
         Some(handle) => Ok(handle),
-        None => Err(Error::InvalidArgument(format!("GPU {device} knows no stream {id}")).into()),
+        None => {
+            Err(Error::InvalidArgument(format!("the shared heap of GPU {device} knows no stream {id}"))
+                .into())
+        }
     })
 }

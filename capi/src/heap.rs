@@ -156,7 +156,9 @@ pub(crate) fn create(options: &vmheap_options) -> Result<Heap> {
         (VMHEAP_BACKEND_HOST, true) => Heap::host(config),
         (VMHEAP_BACKEND_SIM, true) => Heap::sim(config),
         (VMHEAP_BACKEND_HOST | VMHEAP_BACKEND_SIM, false) => Err(Error::ForeignStream),
-        (other, _) => Err(Error::InvalidArgument(format!("{other} is none of VMHEAP_BACKEND_*"))),
+        (other, _) => {
+            Err(Error::InvalidArgument(format!("backend {other} is none of the VMHEAP_BACKEND_* values")))
+        }
     }?)
 }
 

@@ -94,11 +94,7 @@ impl From<Error> for Failure {
             Error::Corrupt(_) | Error::Poisoned => VMHEAP_INTERNAL_ERROR,
             Error::Sharing(SharingError::MalformedHandle(_)) => VMHEAP_INVALID_ARGUMENT,
             Error::Sharing(_) => VMHEAP_SHARING_ERROR,
-            Error::UnknownAddress(address) => {
-                let reason = "it was freed already, or is foreign";
-                let message = format!("{address:#x} starts no live block of this heap: {reason}");
-                return Self::new(VMHEAP_UNKNOWN_POINTER, message);
-            }
+            Error::UnknownAddress(_) => VMHEAP_UNKNOWN_POINTER,
             _ => VMHEAP_INVALID_ARGUMENT,
         };
         Self::new(status, error)

@@ -201,7 +201,10 @@ fn order_after_owner(state: &mut State, block: BlockId, user: StreamId) -> Attem
             None => state.streams.make_wait(user, fenced, &mut state.space, &mut state.journal)?,
         }
     } else if !state.space.timeline().is_finished(born) {
-        return Err(Error::CaptureOpen("share a block this new between a captured stream and another").into());
+        return Err(Error::CaptureOpen(
+            "share a newly allocated block between a captured stream and another",
+        )
+        .into());
     }
     state.journal.count_cost(Cost { stream_waits: 1, ..Cost::default() });
     // An order within a graph, or after an old fence, does nothing for the pins after the capture.

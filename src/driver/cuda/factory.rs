@@ -71,7 +71,9 @@ impl ChunkFactory {
 
     fn warn_of_losses(&self, kind: ChunkKind) -> ChunkKind {
         if kind.rdma != self.wanted.rdma {
-            tracing::warn!("the GPUDirect RDMA flag does not work on this GPU, so its chunks go without");
+            tracing::warn!(
+                "the GPUDirect RDMA flag does not work on this GPU, so network cards may be unable to reach the heap's memory"
+            );
         }
         if kind.exportable != self.wanted.exportable {
             tracing::warn!(
