@@ -1021,6 +1021,9 @@ vmheap_status vmheap_save_recording(struct vmheap_heap *heap,
 //
 // Until the registration is destroyed the block is not moved, its pool refuses to sleep, and its chunks are neither
 // remapped nor given back. If the block is freed meanwhile, its memory goes to nobody.
+//
+// In a `vmheap_pool` the range may also span pointers and free memory, which go on being allocated and freed.
+// Every address of that pool then keeps its memory.
 vmheap_status vmheap_register(struct vmheap_heap *heap,
                               void *pointer,
                               uint64_t size,

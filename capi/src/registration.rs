@@ -39,6 +39,9 @@ impl Growing for vmheap_chunks {
 ///
 /// Until the registration is destroyed the block is not moved, its pool refuses to sleep, and its chunks are neither
 /// remapped nor given back. If the block is freed meanwhile, its memory goes to nobody.
+///
+/// In a `vmheap_pool` the range may also span pointers and free memory, which go on being allocated and freed.
+/// Every address of that pool then keeps its memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn vmheap_register(
     heap: *mut vmheap_heap,
