@@ -33,7 +33,7 @@
 //!
 //! - A lease ends only after the importer's work on the block has finished, or can no longer run.
 //! - The server's threads take the heap's lock only briefly, and never call a listener, which might need Python's lock.
-//! - Every wait for another process has a deadline, or blocks only the thread that serves that process.
+//! - Every wait for another process has a deadline, or blocks only a thread of ours that serves that process alone.
 
 mod connection;
 mod error;

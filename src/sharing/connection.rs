@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use super::handle::SocketName;
 use super::process::Descriptor;
 use super::protocol::{Layout, LeaseId, Reply, Request};
-use super::socket::{Deadline, Socket};
+use super::socket::{Deadline, RETRY_AFTER, Socket};
 use super::{SharingError, Token};
 use crate::driver::share::ChunkFile;
 
@@ -24,10 +25,18 @@ pub(super) struct Connection {
     last_number: AtomicU64,
     /// Held from sending a request until its reply has come, so that no other thread takes that.
     turn: Mutex<()>,
-    /// The last request timed out. Closing does not wait then, or a thousand imports would wait a thousand times.
+    /// The last request timed out. Until the exporter is heard from, closing does not wait, or a thousand imports would
+    /// wait a thousand times.
     is_stalled: AtomicBool,
-    /// Leases whose end could not be sent, because the socket was full. They go with the next request.
-    unsent_closes: Mutex<Vec<LeaseId>>,
+    backlog: Mutex<Backlog>,
+}
+
+/// Leases whose end could not be sent, because the exporter has stalled and the socket is full. A thread sends them when
+/// there is room, since the program may never call us again.
+#[derive(Default)]
+struct Backlog {
+    leases: Vec<LeaseId>,
+    has_thread: bool,
 }
 
 impl Connection {
@@ -51,7 +60,7 @@ impl Connection {
             last_number: AtomicU64::new(0),
             turn: Mutex::new(()),
             is_stalled: AtomicBool::new(false),
-            unsent_closes: Mutex::default(),
+            backlog: Mutex::default(),
         })
     }
 
@@ -87,32 +96,53 @@ impl Connection {
             let (answered, reply) = Reply::decode(&message).ok_or_else(SharingError::bad_reply)?;
             // Any other is the late reply to a request that timed out.
             if answered == number {
-                self.send_closes();
                 return Ok((reply, files));
             }
         }
     }
 
-    fn close(&self, lease: LeaseId) {
+    fn close(self: &Arc<Self>, lease: LeaseId) {
+        let has_resumed = || !self.backlog.lock().has_thread && self.socket.has_input();
+        let may_answer = !self.is_stalled.load(Relaxed) || has_resumed();
         let timeout = self.timeout.min(LONGEST_CLOSE);
-        if self.is_stalled.load(Relaxed)
-            || self.ask(self.next_number(), Request::Close(lease), timeout).is_err()
-        {
-            // Closing a lease twice does no harm.
-            self.unsent_closes.lock().push(lease);
-            self.send_closes();
+        if may_answer && self.ask(self.next_number(), Request::Close(lease), timeout).is_ok() {
+            return;
+        }
+        // Closing a lease twice does no harm.
+        if !self.forget(lease, Deadline::after(Duration::ZERO)) {
+            self.add_to_backlog(lease);
         }
     }
 
-    /// Sends as many as the socket takes without a wait.
-    fn send_closes(&self) {
-        let mut unsent = self.unsent_closes.lock();
-        while let Some(&lease) = unsent.last() {
-            let message = Request::Forget(lease).encode(self.next_number());
-            if self.socket.send(&message, &[], Deadline::after(Duration::ZERO)).is_err() {
-                break;
+    /// Ends a lease without waiting for an answer. Returns false if that could not be sent.
+    fn forget(&self, lease: LeaseId, deadline: Deadline) -> bool {
+        let sent = self.socket.send(&Request::Forget(lease).encode(self.next_number()), &[], deadline);
+        matches!(sent, Ok(()) | Err(SharingError::ExporterGone))
+    }
+
+    fn add_to_backlog(self: &Arc<Self>, lease: LeaseId) {
+        let mut backlog = self.backlog.lock();
+        backlog.leases.push(lease);
+        if !backlog.has_thread {
+            // The thread keeps the connection open, so the exporter does not take these leases for abandoned.
+            let connection = self.clone();
+            let spawned =
+                thread::Builder::new().name("vmheap-close".into()).spawn(move || connection.send_backlog());
+            backlog.has_thread = spawned.is_ok();
+        }
+    }
+
+    fn send_backlog(&self) {
+        loop {
+            let mut backlog = self.backlog.lock();
+            let Some(lease) = backlog.leases.pop() else {
+                backlog.has_thread = false;
+                return;
+            };
+            drop(backlog);
+            while !self.forget(lease, Deadline::never()) {
+                thread::sleep(RETRY_AFTER);
             }
-            unsent.pop();
         }
     }
 }

@@ -171,6 +171,11 @@ impl Socket {
         self.peer
     }
 
+    /// Whether a message has come, or the peer has hung up.
+    pub(super) fn has_input(&self) -> bool {
+        Deadline::after(Duration::ZERO).poll(&mut [PollFd::new(&self.socket, PollFlags::IN)]).is_ok()
+    }
+
     /// Sends a message with up to [`BATCH`] descriptors: all of it, or nothing.
     pub(super) fn send(
         &self,
@@ -197,6 +202,7 @@ impl Socket {
     pub(super) fn receive(&self, deadline: Deadline) -> Result<(Vec<u8>, Vec<Descriptor>), SharingError> {
         let mut message = vec![0; LONGEST_MESSAGE];
         let (mut length, mut flags) = (0, ReturnFlags::empty());
+        let mut was_reset = false;
         let files = loop {
             let received = Descriptor::open_all(|| {
                 let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
@@ -214,6 +220,8 @@ impl Socket {
             });
             match received {
                 Ok(files) => break files,
+                // The peer hung up without reading all that we sent. Its last messages still follow.
+                Err(Errno::CONNRESET) if !was_reset => was_reset = true,
                 Err(errno) => self.wait_after(errno, PollFlags::IN, deadline)?,
             }
         };

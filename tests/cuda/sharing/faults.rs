@@ -110,25 +110,24 @@ fn a_dead_exporter_leaves_imports_valid_even_if_it_has_forked() {
 }
 
 #[test]
-fn a_stopped_exporter_gives_a_timeout_and_catches_up_when_it_resumes() {
-    let gpu = Gpu::new();
-    let mut config = config(1);
-    config.share_timeout = Duration::from_secs(1);
-    let (heap, mut peer) = (heap_with(config), Peer::new());
-    let [kept, closed, late] = [1, 2, 3].map(|seed| peer.export(8 * MIB, seed));
-    // More than the socket holds, so that some of their closes must be sent later.
-    let mut imports: Vec<_> = (0..600).map(|_| heap.import(&closed).unwrap()).collect();
-    let _kept = heap.import(&kept).unwrap();
+fn a_stopped_exporter_gives_a_timeout_and_catches_up_by_itself_when_it_resumes() {
+    for kept in [0, 1] {
+        let gpu = Gpu::new();
+        let mut config = config(1);
+        config.share_timeout = Duration::from_secs(1);
+        let (heap, mut peer) = (heap_with(config), Peer::new());
+        let [early, late] = [1, 2].map(|seed| peer.export(8 * MIB, seed));
+        // More closes than the socket holds.
+        let mut imports: Vec<_> = (0..400).map(|_| heap.import(&early).unwrap()).collect();
 
-    peer.stop();
-    assert_eq!(why_not(heap.import(&late)), SharingError::TimedOut(Duration::from_secs(1)));
-    imports.clear();
-    peer.resume();
-    eventually(|| heap.import(&late).map(|imported| gpu.verify(heap.default_stream(), &imported, 3)).is_ok());
-    eventually(|| {
-        let _ = heap.import(&kept);
-        peer.ask("awaiting-after-free") == (8 * MIB).to_string()
-    });
+        peer.stop();
+        assert_eq!(why_not(heap.import(&late)), SharingError::TimedOut(Duration::from_secs(1)));
+        imports.truncate(kept);
+        peer.resume();
+        eventually(|| peer.ask("open-and-abandoned") == format!("({kept}, 0)"));
+        // The late answer is not taken for this import's.
+        gpu.verify(heap.default_stream(), &heap.import(&early).unwrap(), 1);
+    }
 }
 
 #[test]

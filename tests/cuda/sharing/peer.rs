@@ -141,6 +141,11 @@ impl Process {
                 gpu.stamp(self.heap().default_stream(), self.imports.last().unwrap(), number(seed) as u32)
             }
             ["close"] => self.imports.clear(),
+            ["open-and-abandoned"] => {
+                let counts = self.blocks.iter().filter_map(|block| block.import_counts().unwrap());
+                let sums = counts.fold((0, 0), |sums, it| (sums.0 + it.open, sums.1 + it.abandoned));
+                return Ok(format!("{sums:?}"));
+            }
             ["awaiting-after-free"] => {
                 self.blocks.clear();
                 return Ok(awaiting(&self.heap()).to_string());
