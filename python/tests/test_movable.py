@@ -147,6 +147,7 @@ def test_mistakes_are_named():
         (ValueError, "at most one -1", lambda: block.view("int32", (-1, -1))),
         (ValueError, "at most one -1", lambda: block.view("int32", (0, 1 << 64))),
         (TypeError, "float", lambda: block.view("int32", (2.0,))),
+        (TypeError, "through from_dlpack", lambda: np.asarray(block.view())),
         (BufferError, "never copied", lambda: np.from_dlpack(block.view(), copy=True)),
         (BufferError, "cannot be viewed on", lambda: block.view().__dlpack__(dl_device=(2, 0))),
         (ValueError, "stream=None", lambda: block.view().__dlpack__(stream=1)),

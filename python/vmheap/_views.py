@@ -10,7 +10,7 @@ import ctypes
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from . import _library
 from ._library import Handle, ask, destroy_with, size_of, unsigned
@@ -122,6 +122,10 @@ class View:
         tensor = ask(Handle, "pinned_to_dlpack", self._pin.handle, consumer, *arguments)
         destructor = ctypes.cast(_library.load().vmheap_dlpack_capsule_destructor, Handle)
         return _new_capsule(tensor, _CAPSULE_NAMES[is_versioned], destructor)
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        # NumPy would otherwise make an array with this object as its one element.
+        raise TypeError("a view becomes an array through from_dlpack, as in numpy.from_dlpack(view)")
 
     def _consumer(self, stream: int | None, *, on_gpu: bool) -> Handle:
         """The stream that must wait, or null for none."""
