@@ -61,8 +61,9 @@ impl RawStream {
     ///
     /// # Safety
     /// `handle` is a stream of the primary context of `device`. It is valid whenever this value is passed to
-    /// [`AdoptedStreams::get`], during every call that is given the `Stream` which that returns, and until the
-    /// blocks that were [recorded](crate::Block::record_stream) on it are freed. For another GPU's blocks, the
+    /// [`AdoptedStreams::get`], during every call that is given the `Stream` which that returns, until the
+    /// blocks that were [recorded](crate::Block::record_stream) on it are freed, and while a checkpoint holds a block of its.
+    /// For another GPU's blocks, the
     /// contract of [`Stream::from_raw_eager`] holds.
     #[inline]
     pub unsafe fn transient(device: u32, handle: *mut c_void) -> Self {
@@ -204,14 +205,26 @@ impl AdoptedStreams {
     }
 }
 
+/// Whether a stream is being captured into a graph. From [`Heap::capture_status`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CaptureStatus {
+    /// It is not.
+    NotCaptured,
+    /// It is, and the heap was told of the capture.
+    Announced,
+    /// It is, and the heap was not told. A block that is allocated there is not kept for the graph, so replays would
+    /// use its memory after it has gone to someone else.
+    Unannounced,
+}
+
 impl Heap {
-    /// Whether `stream` is being captured into a graph that the heap was not told of. A block that is allocated
-    /// there is not kept for the graph, so replays would use its memory after it has gone to someone else.
-    pub fn is_in_unannounced_capture(&self, stream: &Stream) -> Result<bool> {
+    /// Asks the driver whether `stream` is being captured.
+    pub fn capture_status(&self, stream: &Stream) -> Result<CaptureStatus> {
         if stream.while_alive(|queue| queue.capture_id())?.is_none() {
-            return Ok(false);
+            return Ok(CaptureStatus::NotCaptured);
         }
-        self.engine.inspect(|state| graphs::is_announced(state, stream))?.map(|is_announced| !is_announced)
+        let is_announced = self.engine.inspect(|state| graphs::is_announced(state, stream))??;
+        Ok(if is_announced { CaptureStatus::Announced } else { CaptureStatus::Unannounced })
     }
 }
 

@@ -63,7 +63,7 @@ mod stream;
 mod subscription;
 
 #[cfg(feature = "cuda")]
-pub use adoption::{AdoptedStreams, RawStream};
+pub use adoption::{AdoptedStreams, CaptureStatus, RawStream};
 pub use block::{Block, Movable, Pinned};
 pub use breakdown::{Breakdown, SizeClass, Tally};
 pub use compaction::{Budget, Cause, Compaction, Prediction, Rule};

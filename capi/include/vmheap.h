@@ -271,8 +271,9 @@ typedef struct vmheap_compaction {
 // A `CUstream` or `cudaStream_t` of a GPU's primary context. Null is the legacy default stream.
 //
 // A stream that is not `permanent` must be valid during the call that it is passed to, until the pointers
-// that were recorded on it are freed, and until the first call after a capture on it. It costs a few
-// driver calls each time, since a new stream may have the handle of one that was destroyed.
+// that were recorded on it are freed, while a checkpoint holds a pointer of its, and until the first call
+// after a capture on it. It costs a few driver calls each time, since a new stream may have the handle of one
+// that was destroyed.
 typedef struct vmheap_cuda_stream {
   // The stream.
   void *handle;
@@ -795,6 +796,8 @@ vmheap_status vmheap_stream_of(struct vmheap_heap *heap,
 // `vmheap_device_alloc` for a library that does not announce its captures. If the stream is being captured and
 // nobody has called `vmheap_device_route_capture`, it is `VMHEAP_WRONG_STATE`: the heap could not keep the
 // memory for the graph.
+//
+// Outside a capture it ignores routes. A route's pool is another framework's, which may free or discard all that is in it.
 //
 // # Safety
 // The stream lives as `vmheap_cuda_stream` says.

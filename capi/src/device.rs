@@ -40,8 +40,9 @@ pub(crate) struct SharedHeap {
 /// A `CUstream` or `cudaStream_t` of a GPU's primary context. Null is the legacy default stream.
 ///
 /// A stream that is not `permanent` must be valid during the call that it is passed to, until the pointers
-/// that were recorded on it are freed, and until the first call after a capture on it. It costs a few
-/// driver calls each time, since a new stream may have the handle of one that was destroyed.
+/// that were recorded on it are freed, while a checkpoint holds a pointer of its, and until the first call
+/// after a capture on it. It costs a few driver calls each time, since a new stream may have the handle of one
+/// that was destroyed.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct vmheap_cuda_stream {
@@ -108,6 +109,14 @@ fn owner_hint(address: u64) -> &'static AtomicU8 {
     &OWNER_HINTS[(address >> HINT_SHIFT) as usize % HINTS]
 }
 
+#[inline(always)]
+pub(crate) fn note_owner(address: u64, device: u32) {
+    // Writing only a change keeps the cache line shared between the GPUs' threads.
+    if owner_hint(address).load(Relaxed) != device as u8 {
+        owner_hint(address).store(device as u8, Relaxed);
+    }
+}
+
 /// Makes a call about a pointer on the heap that has it. The others answer `UnknownAddress`.
 #[inline(always)]
 pub(crate) fn with_owner<T>(
@@ -157,14 +166,11 @@ pub unsafe extern "C" fn vmheap_device_alloc(
     pointer: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> vmheap_status {
     answer(pointer, || {
-        let (shared, device) = (SharedHeap::of(stream.device)?, stream.device as u8);
+        let (shared, device) = (SharedHeap::of(stream.device)?, stream.device);
         // SAFETY: the caller vouches for the stream.
         let stream = shared.streams.get(unsafe { stream.into_raw() })?;
         let address = shared.router.allocate(&stream, |on| on.alloc_raw(size))?;
-        // Writing only a change keeps the cache line shared between the GPUs' threads.
-        if owner_hint(address).load(Relaxed) != device {
-            owner_hint(address).store(device, Relaxed);
-        }
+        note_owner(address, device);
         Ok(pointer_to(address))
     })
 }

@@ -6,17 +6,22 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use vmheap::{Backend, Error};
+use vmheap::{Backend, CaptureStatus, Error};
 
 use crate::arguments::answer;
-use crate::device::{SharedHeap, vmheap_cuda_stream, vmheap_device_alloc, with_owner};
+use crate::device::{SharedHeap, note_owner, vmheap_cuda_stream, with_owner};
 use crate::heap::{HEAPS, vmheap_heap};
-use crate::status::vmheap_status::{VMHEAP_OK, VMHEAP_WRONG_STATE};
+use crate::memory::pointer_to;
+use crate::status::vmheap_status::VMHEAP_WRONG_STATE;
 use crate::status::{Failure, run, vmheap_status};
 use crate::stream::{STREAMS, vmheap_stream};
 
 /// `CU_STREAM_PER_THREAD`, which means a different stream on each thread.
 const PER_THREAD_HANDLE: usize = 2;
+
+const UNANNOUNCED_CAPTURE: &str = "cannot allocate on a stream that is being captured into a CUDA graph which vmheap \
+    was not told of, since its replays would use freed memory; allocate before the capture begins, or capture with \
+    torch.cuda.graph";
 
 /// A new handle to the heap's stream for a `CUstream` or `cudaStream_t` of its GPU. The heap adopts each CUDA stream
 /// once, however often it is named. Give the handle up with `vmheap_stream_destroy`, and do not retire it.
@@ -58,6 +63,8 @@ pub unsafe extern "C" fn vmheap_stream_of(
 /// nobody has called `vmheap_device_route_capture`, it is `VMHEAP_WRONG_STATE`: the heap could not keep the
 /// memory for the graph.
 ///
+/// Outside a capture it ignores routes. A route's pool is another framework's, which may free or discard all that is in it.
+///
 /// # Safety
 /// The stream lives as `vmheap_cuda_stream` says.
 #[unsafe(no_mangle)]
@@ -66,20 +73,18 @@ pub unsafe extern "C" fn vmheap_device_alloc_checked(
     size: u64,
     pointer: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> vmheap_status {
-    let checked = run(|| {
-        let shared = SharedHeap::of(stream.device)?;
+    answer(pointer, || {
+        let (shared, device) = (SharedHeap::of(stream.device)?, stream.device);
         // SAFETY: the caller vouches for the stream.
-        let adopted = shared.streams.get(unsafe { stream.into_raw() })?;
-        if size > 0 && shared.heap.is_in_unannounced_capture(&adopted)? {
-            let message = "cannot allocate on a stream that is being captured into a CUDA graph which vmheap was not \
-                           told of, since its replays would use freed memory; allocate before the capture begins, or \
-                           capture with torch.cuda.graph";
-            return Err(Failure::new(VMHEAP_WRONG_STATE, message));
-        }
-        Ok(())
-    });
-    // SAFETY: the caller vouches for the stream.
-    if checked == VMHEAP_OK { unsafe { vmheap_device_alloc(stream, size, pointer) } } else { checked }
+        let stream = shared.streams.get(unsafe { stream.into_raw() })?;
+        let address = match shared.heap.capture_status(&stream)? {
+            CaptureStatus::NotCaptured => shared.heap.on(&stream).alloc_raw(size)?,
+            CaptureStatus::Announced => shared.router.allocate(&stream, |on| on.alloc_raw(size))?,
+            CaptureStatus::Unannounced => return Err(Failure::new(VMHEAP_WRONG_STATE, UNANNOUNCED_CAPTURE)),
+        };
+        note_owner(address, device);
+        Ok(pointer_to(address))
+    })
 }
 
 /// `vmheap_device_free` after the work so far on `stream`, as in `cudaFreeAsync`. That may be another stream than

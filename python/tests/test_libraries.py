@@ -99,6 +99,12 @@ def test_cupy_shares_pytorchs_heap():
     [segment] = [it for it in torch.cuda.memory_snapshot() if 0 <= captured.data.ptr - it["address"] < it["total_size"]]
     assert segment["segment_pool_id"] == graph.pool()
 
+    # Any other pool is PyTorch's alone, since PyTorch may discard all that is in it.
+    current.ptr, pool = 0, torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        outside = cupy.empty(4 * MIB, "uint8")
+    assert outside.data.ptr and pool.snapshot() == []
+
     # CuPy expects a GPU to reach its peer's arrays.
     current.device, current.ptr = 1, 0
     far = cupy.empty(MIB, "uint8")
@@ -113,7 +119,7 @@ def test_cupy_shares_pytorchs_heap():
 
 
 @pytest.mark.on_stub(STRICT_CUDA_DEVICES=2, STRICT_CUDA_MEMORY="2GiB", STRICT_CUDA_FATAL=1)
-def test_rmm_shares_pytorchs_heap(capsys):
+def test_rmm_shares_pytorchs_heap(capsys, monkeypatch):
     import rmm
     import torch
     from rmm.pylibrmm.stream import Stream
@@ -131,6 +137,11 @@ def test_rmm_shares_pytorchs_heap(capsys):
     with pytest.raises(MemoryError, match="would help"):
         resource.allocate(size)
     resource.deallocate(address, size)
+
+    # What PyTorch lets go of when it empties its cache is tried before a request fails.
+    held = [torch.empty(size, dtype=torch.uint8, device="cuda")]
+    monkeypatch.setattr(torch.cuda, "empty_cache", held.clear)
+    resource.deallocate(resource.allocate(size), size)
     resource.deallocate(resource.allocate(0), 0)
 
     # Freed on another stream, it comes back to the first only after the other's work.

@@ -1,16 +1,18 @@
 """Allocating for other libraries on the heap that the process shares on each GPU.
 
-These are the heaps that PyTorch's layer uses, through the same routes to pools. So the order in which the libraries
-are installed does not matter, and PyTorch's figures and captures take in the others' memory.
+These are the heaps that PyTorch's layer uses, so the order in which the libraries are installed does not matter.
+PyTorch's figures and captures take in the others' memory.
 """
 
 import contextlib
 import ctypes
 import logging
+import sys
 import threading
 
 from . import _library
-from ._errors import Error
+from . import torch as vmheap_torch
+from ._errors import Error, OutOfMemoryError
 from ._library import CudaStream, Handle, ask, ask_number, call
 
 _gpus_in_use: set[int] = set()
@@ -23,7 +25,27 @@ def allocate(device: int, stream: int, size: int) -> int:
         return 0
     if device not in _gpus_in_use:
         _add_gpu(device)
-    return ask_number("device_alloc_checked", CudaStream(stream, device), ctypes.c_uint64(size))
+    request = CudaStream(stream, device), ctypes.c_uint64(size)
+    try:
+        return ask_number("device_alloc_checked", *request)
+    except OutOfMemoryError:
+        if not _empty_pytorchs_cache():
+            raise
+    return ask_number("device_alloc_checked", *request)
+
+
+def _empty_pytorchs_cache() -> bool:
+    """Frees what only PyTorch's layer knows to be unused, such as tensors that other processes have done with.
+
+    Returns whether that could be tried.
+    """
+    if not vmheap_torch.is_installed():
+        return False
+    cuda = sys.modules["torch"].cuda
+    if not cuda.is_initialized() or cuda.is_current_stream_capturing():
+        return False
+    cuda.empty_cache()
+    return True
 
 
 def _add_gpu(device: int) -> None:

@@ -5,7 +5,7 @@ use vmheap_planner::{
 };
 
 use super::compact::{self, Baseline};
-use super::placer::{Copying, Placements, Placer, total_of};
+use super::placer::{Copying, Placements, Placer, give_back, total_of};
 use super::restrictions::Urgency;
 use super::streams::{DEFAULT_STREAM, Poll};
 use super::wait::{Attempt, Stop};
@@ -36,14 +36,17 @@ pub(crate) fn allocate(
     let mut baseline = None;
     engine.run(|state| {
         placer.admit(state, requester)?;
+        state.wait_for_moves()?;
         state.switch_to(placer.stream)?;
         if state.policy.wants_to_consolidate(&state.space) {
             consolidate(state, &placer, total_of(sizes))?;
         }
-        let placements = match placer.place_without_plans(state, sizes) {
+        let mut placements = match placer.place_without_plans(state, sizes) {
             Some(placements) => placements,
             None => place_after_miss(state, &mut placer, &mut baseline, sizes)?,
         };
+        // A plan may have failed after its first copies, and another have found room.
+        state.wait_for_moves().inspect_err(|_| give_back(state, &mut placements))?;
         let batch = (call == Call::Batch).then(|| state.next_number());
         for (nth, placement) in placements.into_iter().enumerate() {
             if let Some(block) = placement {

@@ -81,7 +81,9 @@ pub(crate) struct State {
     no_compact_guards: u64,
     /// The stream of the operation that holds the lock is in a capture that nobody announced.
     requester_is_captured: bool,
-    /// There is no listener, capture or fault, so allocating and freeing have nothing else to do.
+    /// Copies that the host must see finish before any block is handed out. See [`Restrictions::host_waits_after`].
+    unfinished_moves: Marks,
+    /// There is no listener, capture, fault or unfinished move, so allocating and freeing have nothing else to do.
     is_plain: bool,
     /// Pools, graphs and batches are numbered from one sequence.
     last_number: u64,
@@ -114,6 +116,7 @@ impl State {
             health: Health::Sound,
             no_compact_guards: 0,
             requester_is_captured: false,
+            unfinished_moves: Marks::default(),
             is_plain: false,
             last_number: 0,
         };
@@ -126,7 +129,10 @@ impl State {
     pub(super) fn refresh(&mut self) {
         let restrictions = self.restrictions();
         let is_running = matches!(self.health, Health::Sound) && !restrictions.is_capturing;
-        self.is_plain = is_running && !self.journal.has_listeners();
+        if self.unfinished_moves.iter().all(|mark| self.space.timeline().is_finished(mark)) {
+            self.unfinished_moves = Marks::default();
+        }
+        self.is_plain = is_running && !self.journal.has_listeners() && self.unfinished_moves.is_empty();
         self.streams.pause_fences(!is_running);
         self.pools.set_freezes_all(restrictions.graphs_may_use_free_memory, &mut self.space);
         self.journal.counters().set_compaction_off(restrictions.forbids_copying || restrictions.is_capturing);
@@ -471,6 +477,12 @@ impl State {
         Err(Wait::Work(marks).into())
     }
 
+    /// Stops an allocation while free bytes may still be the source of a copy. The call that queued the copy lets go of
+    /// the lock to wait for it, so any thread may find those bytes. In a capture the host cannot wait.
+    pub(super) fn wait_for_moves(&self) -> Attempt<()> {
+        if self.is_capturing() { Ok(()) } else { self.wait_for(self.unfinished_moves.clone()) }
+    }
+
     /// Stops the operation for a wait for the device if memory is held up by work that no fence covers: the replays of
     /// a dropped graph, or the work of an eager stream that missed its fence. In a capture that has to be left.
     ///
@@ -525,8 +537,12 @@ impl State {
                 to_run.to_mut().steps.retain(|other| other != step);
             }
         }
-        self.carry_out(&to_run)?;
-        self.wait_for(self.restrictions().host_waits_after(plan, &self.space))
+        let result = self.carry_out(&to_run);
+        // A plan that fails may have queued some of its copies.
+        let copies = self.restrictions().host_waits_after(plan, &self.space);
+        self.unfinished_moves.extend(copies.iter());
+        result?;
+        self.wait_for(copies)
     }
 
     /// [`execute`](Self::execute), for a plan that is known to need no wait on the host.

@@ -4,7 +4,7 @@
 use std::thread;
 
 use strict_gpu::{CaptureMode, Gpu};
-use vmheap::{AdoptedStreams, Error, Heap, RawStream, Stream};
+use vmheap::{AdoptedStreams, CaptureStatus, Error, Heap, RawStream, Stream};
 
 use crate::rig::*;
 use crate::scene::{Scene, Strategy};
@@ -198,6 +198,25 @@ fn a_pin_that_ends_during_the_wait_for_the_device_is_waited_for_too() {
 }
 
 #[test]
+fn under_pytorchs_rules_another_thread_does_not_get_a_block_that_is_yet_to_be_copied() {
+    let gpu = Gpu::new();
+    let scene = Scene::configured(&gpu, Strategy::Slide, |config| config.pytorch_semantics = true);
+    let (on, prefetcher) = (scene.heap.on(&scene.asker), gpu.stream());
+    gpu.stall(raw(&scene.asker));
+    thread::scope(|scope| {
+        scope.spawn(|| assert!(on.compact_for(&[scene.request]).unwrap().moved_blocks > 0));
+        gpu.wait_until_blocked(1);
+        scope.spawn(|| {
+            let block = on.alloc(scene.request).unwrap();
+            gpu.fill(prefetcher, block.address(), block.size(), 99);
+        });
+        gpu.wait_until_blocked(2);
+        gpu.resume_all();
+    });
+    scene.verify_on(&gpu, &scene.reader);
+}
+
+#[test]
 fn a_graph_can_use_a_block_of_a_dead_stream() {
     each_kind_of_heap(2, |gpu, heap| {
         let (pool, origin) = (heap.new_pool().unwrap(), heap.new_stream().unwrap());
@@ -224,14 +243,16 @@ fn an_unannounced_capture_is_recognised_and_left_valid() {
         // This leaves work that the next miss would like to fence.
         drop(on_short_lived(gpu, heap, |stream| gpu.stamped(heap.on(stream), CHUNK, 1)));
         on_short_lived(gpu, heap, |stream| {
-            assert!(!heap.is_in_unannounced_capture(stream).unwrap());
+            assert_eq!(heap.capture_status(stream).unwrap(), CaptureStatus::NotCaptured);
             gpu.begin_capture(raw(stream), CaptureMode::Global);
-            assert!(heap.is_in_unannounced_capture(stream).unwrap());
+            assert_eq!(heap.capture_status(stream).unwrap(), CaptureStatus::Unannounced);
             let block = heap.on(stream).alloc(2 * CHUNK).unwrap();
             gpu.end_capture(raw(stream)).expect("the capture is still valid");
             drop(block);
         });
         let (pool, origin) = (heap.new_pool().unwrap(), heap.new_stream().unwrap());
-        gpu.capture(&pool, &origin, || assert!(!heap.is_in_unannounced_capture(&origin).unwrap()));
+        gpu.capture(&pool, &origin, || {
+            assert_eq!(heap.capture_status(&origin).unwrap(), CaptureStatus::Announced)
+        });
     });
 }
