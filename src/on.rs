@@ -48,7 +48,7 @@ impl<'a> On<'a> {
     }
 
     /// Allocates a block, making room for it if need be. Size 0 gives an empty block.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, size: u64) -> Result<Block> {
         let grant = match self.engine.try_take(|state| state.take(self.requester, size)) {
             Some((block, address)) => Grant { block: Some(block), address },

@@ -20,6 +20,12 @@ pub(crate) fn key_of(spans: &Spans, id: SpanId) -> Key {
     (span.size, span.offset)
 }
 
+/// A key as one number, which compares without a branch. Among equal holes that branch cannot be predicted.
+#[inline(always)]
+fn packed((size, offset): Key) -> u128 {
+    u128::from(size) << 64 | u128::from(offset.0)
+}
+
 /// Distinct for distinct ids. One multiplication is not enough: a regular layout has evenly spaced ids,
 /// whose priorities would then rise in long runs and make the treap a list.
 #[inline]
@@ -71,10 +77,10 @@ impl Tree {
     /// Adds the span as a leaf, and rotates it up to its priority.
     #[inline(never)]
     fn insert_among_others(&mut self, spans: &mut Spans, id: SpanId) {
-        let (key, mut parent) = (key_of(spans, id), self.0);
+        let (key, mut parent) = (packed(key_of(spans, id)), self.0);
         loop {
             let span = &mut spans[parent];
-            let child = &mut span.links.children[usize::from(key > (span.size, span.offset))];
+            let child = &mut span.links.children[usize::from(key > packed((span.size, span.offset)))];
             if *child == SpanId::NONE {
                 *child = id;
                 break;
