@@ -44,6 +44,22 @@ fn is_continued(row: &Row) -> bool {
     matches!(row.op, Op::Alloc { batch: Batch::Continued, .. })
 }
 
+/// The block and the size of each row of the batch that `rows` begins with.
+#[inline(always)]
+fn batch_of(rows: &[Row]) -> impl Iterator<Item = (BlockSlot, u64)> {
+    rows.iter().enumerate().map_while(|(nth, row)| match row.op {
+        Op::Alloc { block, bytes, .. } if nth == 0 || is_continued(row) => Some((block, bytes)),
+        _ => None,
+    })
+}
+
+/// An allocation's slot is vacant. Assigning to it would still allow for a drop, and so build the block elsewhere first.
+#[inline(always)]
+fn fill(slot: &mut Live, memory: Memory, stream: StreamSlot) {
+    debug_assert!(slot.is_none());
+    slot.get_or_insert((memory, stream));
+}
+
 fn vacant<T>(count: usize) -> Vec<Option<T>> {
     (0..count).map(|_| None).collect()
 }
@@ -86,12 +102,19 @@ impl<'a> Player<'a> {
     #[inline(always)]
     pub(super) fn play(&mut self, rows: &[Row], care: Care) -> Result<usize, Stop> {
         match rows[0].op {
-            // The commonest row takes the shortest way, so that timing it times the heap.
+            // The commonest rows take the shortest way, so that timing them times the heap.
             Op::Alloc { block, bytes, stream, pool: PoolSlot::DEFAULT, movable: false, .. }
-                if care == Care::None && self.is_plain && !rows.get(1).is_some_and(is_continued) =>
+                if care == Care::None && self.is_plain =>
             {
+                if rows.get(1).is_some_and(is_continued) {
+                    return self.allocate_plain_batch(rows, stream);
+                }
                 let queue = &self.streams[stream.index()];
-                self.blocks[block.index()] = Some((Memory::Fixed(self.heap.on(queue).alloc(bytes)?), stream));
+                fill(
+                    &mut self.blocks[block.index()],
+                    Memory::Fixed(self.heap.on(queue).alloc(bytes)?),
+                    stream,
+                );
                 queue.model_work();
             }
             Op::Alloc { .. } => return self.allocate(rows, care),
@@ -121,9 +144,22 @@ impl<'a> Player<'a> {
     }
 
     #[inline(never)]
+    fn allocate_plain_batch(&mut self, rows: &[Row], stream: StreamSlot) -> Result<usize, Stop> {
+        self.sizes.clear();
+        self.sizes.extend(batch_of(rows).map(|(_, bytes)| bytes));
+        let queue = &self.streams[stream.index()];
+        for (memory, (block, _)) in
+            self.heap.on(queue).alloc_batch(&self.sizes)?.into_iter().zip(batch_of(rows))
+        {
+            fill(&mut self.blocks[block.index()], Memory::Fixed(memory), stream);
+        }
+        queue.model_work();
+        Ok(self.sizes.len())
+    }
+
+    #[inline(never)]
     fn allocate(&mut self, rows: &[Row], care: Care) -> Result<usize, Stop> {
         let Op::Alloc { stream, pool, batch, movable, .. } = rows[0].op else { return Ok(1) };
-        let rows = &rows[..1 + rows[1..].iter().take_while(|row| is_continued(row)).count()];
         let is_movable = movable || self.all_movable;
         if pool != PoolSlot::DEFAULT {
             self.pool(pool)?;
@@ -132,14 +168,8 @@ impl<'a> Player<'a> {
         let on: On =
             self.pools[pool.index()].as_ref().map_or_else(|| self.heap.on(queue), |pool| pool.on(queue));
 
-        let allocs = || {
-            rows.iter().filter_map(|row| match row.op {
-                Op::Alloc { block, bytes, .. } => Some((block, bytes, row.line)),
-                _ => None,
-            })
-        };
         self.sizes.clear();
-        self.sizes.extend(allocs().map(|(_, bytes, _)| bytes));
+        self.sizes.extend(batch_of(rows).map(|(_, bytes)| bytes));
         let (line, mut forecast) = (rows[0].line, Forecast::NotAsked);
         if care >= Care::Predict && batch != Batch::None {
             let prediction = on.predict(&self.sizes);
@@ -154,9 +184,9 @@ impl<'a> Player<'a> {
         }
         let before = (care >= Care::Predict).then(|| Before::read(self.heap));
         let mut keep = |memories: &mut dyn Iterator<Item = Memory>| {
-            allocs()
-                .zip(memories)
-                .for_each(|((block, ..), memory)| self.blocks[block.index()] = Some((memory, stream)));
+            for (memory, (block, _)) in memories.zip(batch_of(rows)) {
+                fill(&mut self.blocks[block.index()], memory, stream);
+            }
         };
         if is_movable {
             let blocks = on.alloc_movable_batch(&self.sizes)?;
@@ -167,13 +197,15 @@ impl<'a> Player<'a> {
         self.stalls.extend(before.and_then(|before| before.stall(self.heap, line, forecast)));
         queue.model_work();
         if care == Care::PredictAndStamp {
-            for (block, size, line) in allocs().filter(|&(_, size, _)| size > 0) {
+            for ((block, size), &Row { line, .. }) in
+                batch_of(rows).zip(rows).filter(|((_, size), _)| *size > 0)
+            {
                 if let Some((memory, _)) = &mut self.blocks[block.index()] {
                     self.verifier.watch(block, memory, queue, Origin { size, line, pool })?;
                 }
             }
         }
-        Ok(rows.len())
+        Ok(self.sizes.len())
     }
 
     #[inline(always)]
@@ -181,20 +213,21 @@ impl<'a> Player<'a> {
         if care == Care::PredictAndStamp {
             self.verifier.retire(block.index(), &self.blocks)?;
         }
-        let Some((memory, stream)) = self.blocks[block.index()].take() else { return Ok(()) };
+        let Some((_, stream)) = self.blocks[block.index()] else { return Ok(()) };
         self.streams[stream.index()].model_work();
         if !self.users[block.index()].is_empty() {
-            self.end_uses(block, &memory)?;
+            self.end_uses(block)?;
         }
+        self.blocks[block.index()] = None;
         Ok(())
     }
 
-    fn end_uses(&mut self, block: BlockSlot, memory: &Memory) -> vmheap::Result<()> {
+    fn end_uses(&mut self, block: BlockSlot) -> vmheap::Result<()> {
         for user in self.users[block.index()].drain(..) {
             let user = &self.streams[user.index()];
             user.model_work();
             // A movable block has no `record_stream`. A last pin says the same.
-            if let Memory::Movable(movable) = memory {
+            if let Some((Memory::Movable(movable), _)) = &self.blocks[block.index()] {
                 drop(movable.pin(user)?);
             }
         }
