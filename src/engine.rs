@@ -7,7 +7,8 @@
 //! | Part | Knows |
 //! |---|---|
 //! | `Space` and `Policy`, from the planner | every span and chunk, and when to grow |
-//! | [`Streams`](streams::Streams) | the streams, and how much of their work has finished |
+//! | [`Streams`](streams::Streams) | the streams, and which of them allocates |
+//! | [`Fences`](fences::Fences) | how much of each stream's work has finished |
 //! | [`Captures`](captures::Captures) | open captures, and the graphs that they leave |
 //! | [`Pools`](pools::Pools) | each pool's stage of life, and why it is frozen |
 //! | [`Executor`](executor::Executor) | the driver's addresses and handles; it carries plans out |
@@ -43,6 +44,7 @@ mod dry_run;
 #[allow(unsafe_code, reason = "it calls the driver")]
 mod executor;
 mod explain;
+mod fences;
 pub(crate) mod graphs;
 pub(crate) mod inspect;
 mod journal;

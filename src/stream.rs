@@ -45,6 +45,7 @@ pub(crate) enum Lifetime {
     /// Until the stream is retired, so the heap can fence it whenever it needs to.
     Lasting,
     /// While a block is live on it. The handle may be gone by the time of a late fence, so each free records one.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only a CUDA stream can be adopted"))]
     Eager,
     /// Only during a call that names it, and while a live block has been recorded on it. The blocks that it allocates,
     /// moves or pins are therefore followed by fences on the whole device, which need no handle.

@@ -5,9 +5,9 @@ use vmheap_planner::{
 };
 
 use super::compact::{self, Baseline};
+use super::fences::{DEFAULT_STREAM, Poll};
 use super::placer::{Copying, Placements, Placer, give_back, total_of};
 use super::restrictions::Urgency;
-use super::streams::{DEFAULT_STREAM, Poll};
 use super::wait::{Attempt, Stop};
 use super::{Engine, Grant, Requester, State, explain, graphs, trim};
 use crate::compaction::{Budget, Cause};
@@ -66,7 +66,9 @@ fn take_batch(state: &mut State, requester: Requester, sizes: &[u64], grants: &m
     }
     for (grant, &size) in grants.iter_mut().zip(sizes) {
         if size > 0 {
-            let (block, address) = state.take(requester, size).expect("the simulation of best fit is exact");
+            let (block, address) = state
+                .take_admitted(pool, stream, requester.flags, size)
+                .expect("the simulation of best fit is exact");
             *grant = Grant { block: Some(block), address };
         }
     }

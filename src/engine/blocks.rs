@@ -19,7 +19,7 @@ use crate::stream::Stream;
 
 /// Whether the block is live and of `stream`, whose work its free will cover.
 fn is_own(state: &State, block: BlockId, stream: &Stream) -> bool {
-    state.space.born(block).is_some_and(|born| state.streams.get(born.stream) == stream)
+    state.space.born(block).is_some_and(|born| state.fences.stream(born.stream) == stream)
 }
 
 /// `stream` uses the block until it is freed.
@@ -44,7 +44,7 @@ pub(crate) fn finish_on(state: &mut State, block: BlockId, stream: &Stream) -> A
 }
 
 fn use_until_now(state: &mut State, block: BlockId, user: StreamId) {
-    if !is_own(state, block, state.streams.get(user)) {
+    if !is_own(state, block, state.fences.stream(user)) {
         state.space.use_until_now(block, user);
         state.fence_if_needed(user);
     }
@@ -57,16 +57,16 @@ pub(crate) fn note_undeclared_use(state: &mut State, block: BlockId, witness: &S
     let registered = state.register(witness, Role::User);
     let Some(user) = state.tolerate(registered).filter(|_| !is_own(state, block, witness)) else { return };
     let owner = state.space.born(block).expect("the block is live").stream;
-    if state.restrictions().pytorch_semantics || state.streams.get(owner).is_transient() {
+    if state.restrictions().pytorch_semantics || state.fences.stream(owner).is_transient() {
         // The owner's fences cover every stream of this device, and no other.
-        if !state.streams.is_local(witness) {
+        if !state.fences.is_local(witness) {
             use_until_now(state, block, user);
         }
     } else if witness.is_eager() {
         // Its handle may be gone by the time of the owner's next fence.
         use_until_now(state, block, user);
     } else {
-        state.streams.add_witness(owner, witness, state.space.timeline());
+        state.fences.add_witness(owner, witness, state.space.timeline());
     }
 }
 
@@ -89,7 +89,7 @@ impl Order {
 
 /// Whether only a fence on the whole device can follow the stream's work once the present call has returned.
 fn is_followed_by_device(state: &State, stream: &Stream) -> bool {
-    stream.is_transient() && state.streams.is_local(stream)
+    stream.is_transient() && state.fences.is_local(stream)
 }
 
 /// The clock for the work of a pin on `stream`.
@@ -115,11 +115,11 @@ pub(crate) fn share_pin(
     pinned_on: &Stream,
     consumer: Option<&Stream>,
 ) -> Attempt<(Stream, Order)> {
-    let whole_device = state.streams.whole_device()?;
+    let whole_device = state.fences.whole_device()?;
     let Some(consumer) = consumer.filter(|&consumer| consumer != pinned_on) else {
         return Ok((whole_device, Order::Arranged));
     };
-    if !state.streams.is_local(consumer) {
+    if !state.fences.is_local(consumer) {
         return Err(Error::ForeignStream.into());
     }
     let order = if is_followed_by_device(state, pinned_on) {
@@ -134,7 +134,7 @@ pub(crate) fn share_pin(
 }
 
 fn follow_whole_device(state: &mut State, waiter: &Stream) -> crate::Result<Order> {
-    let is_arranged = state.streams.follow_whole_device(waiter, &mut state.journal)?;
+    let is_arranged = state.fences.follow_whole_device(waiter, &mut state.journal)?;
     Ok(if is_arranged { Order::Arranged } else { Order::HostMustWait })
 }
 
@@ -148,7 +148,7 @@ pub(crate) fn end_shared_use(state: &mut State, block: BlockId, whole_device: &S
 
 /// [`use_until_now`] with a late fence, since one on the whole device is a risk to captures that nobody announced.
 fn use_until_device_fence(state: &mut State, block: BlockId, user: StreamId) {
-    if !is_own(state, block, state.streams.get(user)) {
+    if !is_own(state, block, state.fences.stream(user)) {
         state.space.use_until_now(block, user);
         state.note_stamp(user);
     }
@@ -166,14 +166,14 @@ pub(crate) fn unpin(state: &mut State, block: BlockId, stream: &Stream) -> crate
         use_until_now(state, block, user);
     }
     state.space.set_pinned(block, false);
-    state.streams.count_ended_pin();
+    state.fences.count_ended_pin();
     Ok(())
 }
 
 /// Makes `user` wait, once, for the work that came before the block was at its address.
 fn order_after_owner(state: &mut State, block: BlockId, user: StreamId) -> Attempt<Order> {
     let born = state.space.born(block).expect("the block is live");
-    let (stream, owner) = (state.streams.get(user), state.streams.get(born.stream));
+    let (stream, owner) = (state.fences.stream(user), state.fences.stream(born.stream));
     let name = stream.id();
     let is_ordered =
         state.space.refs(block).is_some_and(|refs| refs.uses.iter().any(|it| it.ordered_as == Some(name)));
@@ -194,11 +194,11 @@ fn order_after_owner(state: &mut State, block: BlockId, user: StreamId) -> Attem
     } else if user_capture == owner_capture && !owner_may_be_gone {
         stream.follow(owner)?;
         state.journal.count_events_recorded(1);
-    } else if let Some(fenced) = state.streams.last_fence(born.stream).filter(|it| it.epoch >= born.epoch) {
+    } else if let Some(fenced) = state.fences.last_fence(born.stream).filter(|it| it.epoch >= born.epoch) {
         // No event can cross the edge of a capture. The fence from before it began must do.
         match user_capture {
             Some(_) => state.wait_for(Marks::from_iter([fenced]))?,
-            None => state.streams.make_wait(user, fenced, &mut state.space, &mut state.journal)?,
+            None => state.fences.make_wait(user, fenced, &mut state.space, &mut state.journal)?,
         }
     } else if !state.space.timeline().is_finished(born) {
         return Err(Error::CaptureOpen(

@@ -48,7 +48,7 @@ fn save(state: &mut State, block: BlockId) -> SavedBlock {
         requested: span.size - u64::from(padding),
         arena: block.arena,
         extent: span.extent(),
-        stream: state.streams.get(born.stream).clone(),
+        stream: state.fences.stream(born.stream).clone(),
         flags: flags - BlockFlags::MOVABLE,
         id: state.pools.save(block),
     }

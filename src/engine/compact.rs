@@ -11,8 +11,8 @@ use vmheap_planner::{
 };
 
 use super::dry_run::DryRun;
+use super::fences::Poll;
 use super::placer::{Copying, Placements, Placer, Workspace, give_back, total_of};
-use super::streams::Poll;
 use super::wait::{Attempt, Stop, Wait};
 use super::{Engine, Requester, State, predict, trim};
 use crate::compaction::{Budget, Cause, Compaction};

@@ -2,9 +2,9 @@
 
 use vmheap_planner::{ArenaId, BlockId, Bytes, Cost, Permissions, Plan, Policy, Space};
 
+use super::fences::Poll;
 use super::placer::Workspace;
 use super::restrictions::Restrictions;
-use super::streams::Poll;
 use super::wait::{Attempt, Stop, Wait};
 use crate::error::Result;
 

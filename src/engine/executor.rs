@@ -18,8 +18,8 @@ use vmheap_planner::{
     Slot, Slots, Space, State, Step, StreamId,
 };
 
+use super::fences::Fences;
 use super::journal::{Journal, Subject, block_number};
-use super::streams::Streams;
 use crate::driver::address_budget::{AddressBudget, Demand};
 use crate::driver::address_range::{AddressRanges, DeviceBytes, Reservation};
 use crate::driver::{Address, Driver, Handle, retry};
@@ -29,7 +29,7 @@ use crate::event::EventKind;
 /// The other parts that a plan changes.
 pub(super) struct Parts<'a> {
     pub(super) space: &'a mut Space,
-    pub(super) streams: &'a mut Streams,
+    pub(super) fences: &'a mut Fences,
     pub(super) journal: &'a mut Journal,
     /// The id of the plan's pool, for events.
     pub(super) pool: u64,
@@ -287,7 +287,7 @@ impl Execution<'_> {
             Step::Map { slot, .. } | Step::MapHome(slot) => self.map(slot, run)?,
             Step::Unmap(slot) | Step::UnmapHome(slot) => self.unmap(Slots::at(slot, run.len() as u32))?,
             Step::Wait(mark) => {
-                self.parts.streams.make_wait(self.stream, mark, self.parts.space, self.parts.journal)?;
+                self.parts.fences.make_wait(self.stream, mark, self.parts.space, self.parts.journal)?;
             }
             Step::Move(motion) => self.copy(motion)?,
             Step::Claim(_)
@@ -333,7 +333,7 @@ impl Execution<'_> {
 
     fn copy(&mut self, motion: Move) -> Result<()> {
         let mut pieces_copied = 0;
-        let result = self.parts.streams.get(self.stream).while_alive(|queue| {
+        let result = self.parts.fences.stream(self.stream).while_alive(|queue| {
             for (from, to) in motion.copies() {
                 // SAFETY: a move is of an unpinned block to claimed bytes, both at their chunks' only homes, in pieces
                 // that do not overlap themselves, and after waits for every other stream's uses.
@@ -410,7 +410,7 @@ impl Execution<'_> {
         let subject = Subject {
             address: self.range.address_of(span.offset),
             size: span.size as i64,
-            stream: Some(self.parts.streams.get(self.stream).id()),
+            stream: Some(self.parts.fences.stream(self.stream).id()),
             pool: self.parts.pool,
             external: matches!(span.state, State::Live { flags, .. } if flags.contains(BlockFlags::EXTERNAL)),
         };

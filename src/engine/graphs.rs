@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 use vmheap_planner::{BlockFlags, BlockId, PoolId};
 
 use super::captures::{Capture, GraphId};
-use super::streams::{Poll, Role};
+use super::fences::Poll;
+use super::streams::Role;
 use super::trim::{self, Pools};
 use super::wait::Wait;
 use super::{Engine, Requester, State};
@@ -30,7 +31,7 @@ pub(crate) fn begin_capture(engine: &Engine, pool: PoolId, stream: &Stream) -> R
         if state.captures.known_capture_of(stream).is_some() {
             return Err(Error::InvalidArgument("the stream is already in a capture".into()).into());
         }
-        state.streams.fence_before_capture(&mut state.space, &mut state.journal)?;
+        state.fences.fence_before_capture(&mut state.space, &mut state.journal)?;
         let graph = state.next_number();
         state.captures.begin(graph, pool, stream);
         state.pools.add_graph(pool, &mut state.space);
@@ -172,7 +173,7 @@ pub(super) fn note_free(state: &mut State, block: BlockId) {
     let uses = state.space.refs(block).into_iter().flat_map(|refs| &refs.uses);
     let recorded = uses.filter(|it| it.until_freed).map(|it| it.stream);
     let users: SmallVec<[Stream; 2]> =
-        recorded.chain([owner]).map(|id| state.streams.get(id).clone()).collect();
+        recorded.chain([owner]).map(|id| state.fences.stream(id).clone()).collect();
     for stream in &users {
         note_use(state, stream, block);
     }

@@ -90,7 +90,7 @@ fn add_snapshots_of(state: &State, id: ArenaId, snapshots: &mut Vec<ArenaSnapsho
             address: state.executor.address_of(id, span.offset),
             size: span.size,
             state: span_state,
-            stream: mark.map(|mark| state.streams.get(mark.stream).id()),
+            stream: mark.map(|mark| state.fences.stream(mark.stream).id()),
         });
         let Some(range) = ranges.next_if(|it| it.end.start(arena.chunk_size()) == span.extent().end) else {
             continue;

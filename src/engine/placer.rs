@@ -26,10 +26,10 @@ use vmheap_planner::{
     Space, Step, StreamId, round_size,
 };
 
+use super::fences::Poll;
 use super::journal::Journal;
 use super::restrictions::{Restrictions, Urgency};
 use super::state::{Requester, State};
-use super::streams::Poll;
 use super::trim;
 use super::wait::{Attempt, Stop, Wait};
 use crate::compaction::Budget;
@@ -183,7 +183,7 @@ impl Placer {
     pub(super) fn new(budget: Budget) -> Self {
         Self {
             pool: PoolId::DEFAULT,
-            stream: super::streams::DEFAULT_STREAM,
+            stream: super::fences::DEFAULT_STREAM,
             flags: BlockFlags::empty(),
             can_own_moved_blocks: true,
             budget,

@@ -8,7 +8,7 @@ use crate::compaction::{Prediction, Rule};
 /// The requester's stream. One that has never allocated has no free spans.
 #[inline]
 fn stream_of(state: &State, requester: Requester) -> StreamId {
-    state.streams.find_owner(requester.stream).unwrap_or(StreamId::NOBODY)
+    state.streams.find_owner(requester.stream, &state.fences).unwrap_or(StreamId::NOBODY)
 }
 
 /// The gates were open just now, so no capture is open and no capture's pool is looked for.

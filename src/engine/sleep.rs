@@ -9,9 +9,9 @@ use vmheap_planner::{
     ArenaId, Bytes, Marks, Permissions, PoolId, State as SpanState, Sweep, plan_sleep, plan_wake,
 };
 
+use super::fences::{DEFAULT_STREAM, Poll};
 use super::pools::{Contents, PoolState};
 use super::restrictions::Urgency;
-use super::streams::{DEFAULT_STREAM, Poll};
 use super::wait::{Attempt, Wait};
 use super::{Engine, State, explain, trim};
 use crate::device::Backend;
@@ -107,7 +107,7 @@ fn uses_by_peers(state: &State, pool: PoolId) -> Marks {
     let mut marks = timeline.all_outstanding();
     for refs in state.live_blocks(pool).filter_map(|block| state.space.refs(block)) {
         for it in &refs.uses {
-            if it.until_freed && !state.streams.is_local(state.streams.get(it.stream)) {
+            if it.until_freed && !state.fences.is_local(state.fences.stream(it.stream)) {
                 marks.add(timeline.now(it.stream));
             }
         }

@@ -20,12 +20,13 @@ use super::captures::{Captures, DroppedGraphs};
 use super::compact::PreparedBatch;
 use super::counters::Counters;
 use super::executor::{Executor, Parts};
+use super::fences::{DEFAULT_STREAM, Fences, Poll};
 use super::journal::{Journal, Subject, block_number};
 use super::pools::Pools;
 use super::raw_blocks::RawBlocks;
 use super::registrations::Exports;
 use super::restrictions::{Restrictions, Urgency};
-use super::streams::{DEFAULT_STREAM, Poll, Role, Streams};
+use super::streams::{Role, Streams};
 use super::wait::{Attempt, Wait};
 use super::{explain, graphs, trim};
 use crate::config::Config;
@@ -64,6 +65,7 @@ pub(crate) struct State {
     pub(super) space: Space,
     pub(super) policy: Policy,
     pub(super) streams: Streams,
+    pub(super) fences: Fences,
     pub(super) captures: Captures,
     pub(super) pools: Pools,
     pub(super) executor: Executor,
@@ -99,8 +101,10 @@ impl State {
     ) -> Result<Self> {
         let rules = config.rules(driver.device())?;
         let mut space = Space::new(rules);
+        let mut fences = Fences::new(driver.clone(), config);
         let mut state = Self {
-            streams: Streams::new(driver.clone(), default_stream, config, &mut space),
+            streams: Streams::new(default_stream, &mut fences, &mut space),
+            fences,
             space,
             policy: Policy::new(config.slack_ratio),
             captures: Captures::default(),
@@ -133,7 +137,7 @@ impl State {
             self.unfinished_moves = Marks::default();
         }
         self.is_plain = is_running && !self.journal.has_listeners() && self.unfinished_moves.is_empty();
-        self.streams.pause_fences(!is_running);
+        self.fences.set_paused(!is_running);
         self.pools.set_freezes_all(restrictions.graphs_may_use_free_memory, &mut self.space);
         self.journal.counters().set_compaction_off(restrictions.forbids_copying || restrictions.is_capturing);
     }
@@ -141,7 +145,7 @@ impl State {
     /// Restores what must be true when the lock is free, after an attempt at an operation.
     pub(super) fn end_attempt<T>(&mut self, result: Result<T>) -> Result<T> {
         self.requester_is_captured = false;
-        self.streams.forget_idle_device();
+        self.fences.forget_idle_device();
         self.count_reusable();
         let result = match result {
             Err(Error::Driver(error)) if error.is_out_of_memory() => {
@@ -259,8 +263,19 @@ impl State {
             return None;
         }
         let (pool, stream) = self.admit_quickly(requester)?;
-        let arena = self.space.arena_for(pool, requested);
-        let block = self.space.take(arena, stream, requested, requester.flags)?;
+        self.take_admitted(pool, stream, requester.flags, requested)
+    }
+
+    /// The rest of [`take`](Self::take), for a request that is not empty.
+    #[inline(always)]
+    pub(super) fn take_admitted(
+        &mut self,
+        pool: PoolId,
+        stream: StreamId,
+        flags: BlockFlags,
+        requested: Bytes,
+    ) -> Option<(BlockId, Address)> {
+        let block = self.space.take(self.space.arena_for(pool, requested), stream, requested, flags)?;
         Some((block, self.count_allocation(block, requested)))
     }
 
@@ -275,7 +290,7 @@ impl State {
             Some(pool) if self.pools.is_awake(pool) => pool,
             Some(_) => return None,
         };
-        Some((pool, self.streams.try_switch_to(requester.stream, &self.space)?))
+        Some((pool, self.streams.try_switch_to(requester.stream, &self.fences, &self.space)?))
     }
 
     /// Counts a placed block as the caller's, and returns its address.
@@ -287,7 +302,7 @@ impl State {
         self.address_of(block)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn address_of(&self, block: BlockId) -> Address {
         self.executor.address_of(block.arena, self.space.block(block).offset)
     }
@@ -302,7 +317,7 @@ impl State {
         let freed = self.space.free(block);
         self.journal.counters().free(freed.requested, freed.extent.size());
         let is_done = !freed.awaiting
-            && self.streams.stamps_need_no_follow_up(freed.stream)
+            && self.fences.stamps_need_no_follow_up(freed.stream)
             && self.pools.frees_need_no_follow_up(block.arena.pool());
         if is_done {
             self.journal.counters().make_reusable(freed.extent.size());
@@ -377,7 +392,7 @@ impl State {
             address: self.address_of(block),
             size: span.size,
             requested: span.size - u64::from(padding),
-            stream: self.streams.get(born.stream).id(),
+            stream: self.fences.stream(born.stream).id(),
             pool: self.pools.id(block.arena.pool()),
         }
     }
@@ -426,12 +441,12 @@ impl State {
     pub(super) fn register(&mut self, stream: &Stream, role: Role) -> Result<StreamId> {
         // A stream that takes over another's clock takes over its free memory too.
         let may_recycle = !self.restrictions().graphs_may_use_free_memory;
-        self.streams.register(stream, role, may_recycle, &mut self.space, &mut self.journal)
+        self.streams.register(stream, role, may_recycle, &mut self.fences, &mut self.space, &mut self.journal)
     }
 
     /// Finds the requester's pool and stream in the books, and checks that it may allocate.
     pub(super) fn admit(&mut self, requester: Requester) -> Result<(PoolId, StreamId)> {
-        if !self.streams.is_local(requester.stream) {
+        if !self.fences.is_local(requester.stream) {
             return Err(Error::ForeignStream);
         }
         let capture = graphs::learn_capture(self, requester.stream)?;
@@ -448,23 +463,23 @@ impl State {
     }
 
     pub(super) fn switch_to(&mut self, stream: StreamId) -> Result<()> {
-        self.streams.switch_to(stream, &mut self.space, &mut self.journal)
+        self.streams.switch_to(stream, &mut self.fences, &mut self.space, &mut self.journal)
     }
 
     /// Follows up on the stream's open epoch having gone into the books.
     pub(super) fn note_stamp(&mut self, stream: StreamId) {
-        let noted = self.streams.note_stamp(stream, &mut self.space, &mut self.journal);
+        let noted = self.fences.note_stamp(stream, &mut self.space, &mut self.journal);
         self.tolerate(noted);
     }
 
     pub(super) fn fence_if_needed(&mut self, stream: StreamId) {
-        let fenced = self.streams.fence_if_needed(stream, &mut self.space, &mut self.journal);
+        let fenced = self.fences.fence_if_needed(stream, &mut self.space, &mut self.journal);
         self.tolerate(fenced);
     }
 
     /// Returns whether any work was seen to have finished.
     pub(super) fn poll(&mut self, how: Poll) -> Result<bool> {
-        let has_progressed = self.streams.poll(how, &mut self.space, &mut self.journal);
+        let has_progressed = self.fences.poll(how, &mut self.space, &mut self.journal);
         self.count_reusable();
         has_progressed
     }
@@ -489,7 +504,7 @@ impl State {
     /// PyTorch does not wait when a graph is dropped, so under its rules that is left until the memory is needed.
     pub(super) fn wait_for_unfenced_work(&self) -> Attempt<()> {
         let has_replays = self.captures.has_dropped_graphs() && !self.config.pytorch_semantics;
-        match (has_replays || self.streams.has_missed_fences()) && !self.is_capturing() {
+        match (has_replays || self.fences.has_missed_fences()) && !self.is_capturing() {
             true => Err(Wait::Device.into()),
             false => Ok(()),
         }
@@ -529,9 +544,9 @@ impl State {
         let mut to_run = Cow::Borrowed(plan);
         for step in &plan.steps {
             if let Step::Wait(mark) = *step
-                && !self.streams.prepare_wait(mark, &mut self.space, &mut self.journal)?
+                && !self.fences.prepare_wait(mark, &mut self.space, &mut self.journal)?
             {
-                if !self.streams.has_no_work_on_movable_blocks(mark.stream, self.space.timeline()) {
+                if !self.fences.has_no_work_on_movable_blocks(mark.stream, self.space.timeline()) {
                     return Err(Wait::Work(Marks::from_iter([mark])).into());
                 }
                 to_run.to_mut().steps.retain(|other| other != step);
@@ -563,7 +578,7 @@ impl State {
         self.policy.note_plan(&self.space, plan);
         let pool = self.pools.id(plan.arena.pool());
         let parts =
-            Parts { space: &mut self.space, streams: &mut self.streams, journal: &mut self.journal, pool };
+            Parts { space: &mut self.space, fences: &mut self.fences, journal: &mut self.journal, pool };
         let result = self.executor.execute(plan, parts);
         self.count_reusable();
         // The stream may have inherited another's work. If it is eager, whoever waits for it next cannot fence it.
@@ -584,7 +599,7 @@ impl State {
     pub(super) fn subject(&self, pool: PoolId, stream: Option<StreamId>) -> Subject {
         Subject {
             pool: self.pools.id(pool),
-            stream: stream.map(|id| self.streams.get(id).id()),
+            stream: stream.map(|id| self.fences.stream(id).id()),
             ..Subject::default()
         }
     }

@@ -47,7 +47,7 @@ fn transfer(
             offset.checked_add(length as u64).is_some_and(|end| end <= size),
             "a transfer is within its block"
         );
-        let stream = state.streams.get(state.space.born(block).expect("the block is live").stream).clone();
+        let stream = state.fences.stream(state.space.born(block).expect("the block is live").stream).clone();
         // A thread that has announced a capture may begin the driver's at any moment.
         let capture = state.captures.known_capture_of(&stream);
         if stream.ordinal().is_some() && capture.is_some_and(|capture| !capture.is_of_this_thread()) {

@@ -6,10 +6,10 @@
 
 use vmheap_planner::{ArenaId, Bytes, Marks, Permissions, PoolId, Route, Sweep};
 
+use super::fences::{DEFAULT_STREAM, Poll};
 use super::placer::{Placer, drivers_share};
 use super::pools::PoolState;
 use super::restrictions::Urgency;
-use super::streams::{DEFAULT_STREAM, Poll};
 use super::wait::{Attempt, Stop, Wait};
 use super::{Engine, State, sleep};
 use crate::error::Result;
@@ -79,7 +79,7 @@ fn release_free_chunks(engine: &Engine, pools: Pools) -> Result<Bytes> {
             Pools::All => remove_emptied_pools(state, urgency),
             Pools::One(_) => remove_if_emptied(state, pool, urgency),
         }
-        state.streams.release_abandoned(state.space.timeline());
+        state.streams.release_abandoned(&mut state.fences, state.space.timeline());
         Ok(state.journal.call().released_bytes)
     })
 }

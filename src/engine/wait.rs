@@ -10,7 +10,7 @@ use vmheap_planner::Marks;
 
 use super::State;
 use super::captures::DroppedGraphs;
-use super::streams::{CoveredWork, PendingFences};
+use super::fences::{CoveredWork, PendingFences};
 use crate::driver::Driver;
 use crate::error::{DriverError, Error, Result};
 
@@ -69,7 +69,7 @@ impl Blocked {
     pub(super) fn begin(state: &mut State, wait: Wait) -> Result<Self> {
         match wait {
             Wait::Work(marks) => {
-                match state.streams.fences_for(&marks, &mut state.space, &mut state.journal)? {
+                match state.fences.fences_for(&marks, &mut state.space, &mut state.journal)? {
                     Some(fences) => {
                         state.journal.begin_host_waits(fences.count());
                         Ok(Self::Fences(fences))
@@ -83,7 +83,7 @@ impl Blocked {
                 }
                 state.captures.hold_off();
                 state.journal.begin_host_waits(1);
-                let work = state.streams.begin_device_wait(&mut state.space, &mut state.journal);
+                let work = state.fences.begin_device_wait(&mut state.space, &mut state.journal);
                 Ok(Self::Device(work, state.captures.dropped_so_far()))
             }
             Wait::OtherThread => Ok(Self::OtherThread),
@@ -106,12 +106,12 @@ impl Blocked {
         match self {
             Self::Fences(fences) => {
                 outcome?;
-                state.streams.end_fence_wait(fences, &mut state.space, &mut state.journal);
+                state.fences.end_fence_wait(fences, &mut state.space, &mut state.journal);
             }
             Self::Device(work, graphs) => {
                 state.captures.stop_holding_off();
                 outcome?;
-                state.streams.end_device_wait(work, &mut state.space, &mut state.journal);
+                state.fences.end_device_wait(work, &mut state.space, &mut state.journal);
                 state.forget_graphs(graphs);
             }
             Self::OtherThread => {}
