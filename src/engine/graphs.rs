@@ -31,6 +31,8 @@ pub(crate) fn begin_capture(engine: &Engine, pool: PoolId, stream: &Stream) -> R
         if state.captures.known_capture_of(stream).is_some() {
             return Err(Error::InvalidArgument("the stream is already in a capture".into()).into());
         }
+        // No block moves during a capture, and its allocations could not wait for an earlier move.
+        state.wait_for_moves()?;
         state.fences.fence_before_capture(&mut state.space, &mut state.journal)?;
         let graph = state.next_number();
         state.captures.begin(graph, pool, stream);

@@ -217,6 +217,27 @@ fn under_pytorchs_rules_another_thread_does_not_get_a_block_that_is_yet_to_be_co
 }
 
 #[test]
+fn under_pytorchs_rules_a_capture_does_not_begin_while_a_block_is_yet_to_be_copied() {
+    let gpu = Gpu::new();
+    let scene = Scene::configured(&gpu, Strategy::Slide, |config| config.pytorch_semantics = true);
+    let (on, prefetcher) = (scene.heap.on(&scene.asker), gpu.stream());
+    let (pool, origin) = (scene.heap.new_pool().unwrap(), scene.heap.new_stream().unwrap());
+    gpu.stall(raw(&scene.asker));
+    thread::scope(|scope| {
+        scope.spawn(|| assert!(on.compact_for(&[scene.request]).unwrap().moved_blocks > 0));
+        gpu.wait_until_blocked(1);
+        scope.spawn(|| {
+            let _capture = pool.begin_capture(&origin).unwrap();
+            let block = on.alloc(scene.request).unwrap();
+            gpu.fill(prefetcher, block.address(), block.size(), 99);
+        });
+        gpu.wait_until_blocked(2);
+        gpu.resume_all();
+    });
+    scene.verify_on(&gpu, &scene.reader);
+}
+
+#[test]
 fn a_graph_can_use_a_block_of_a_dead_stream() {
     each_kind_of_heap(2, |gpu, heap| {
         let (pool, origin) = (heap.new_pool().unwrap(), heap.new_stream().unwrap());
