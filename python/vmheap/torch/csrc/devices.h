@@ -48,12 +48,12 @@ public:
     int count() const { return count_; }
 
     // A heap makes a CUDA context, so each waits for its device's first use.
-    Device& operator[](DeviceIndex index) {
+    C10_ALWAYS_INLINE Device& operator[](DeviceIndex index) {
         Device* known = if_used(index);
         return known ? *known : open(index);
     }
 
-    Device* if_used(DeviceIndex index) {
+    C10_ALWAYS_INLINE Device* if_used(DeviceIndex index) {
         if (C10_UNLIKELY(index < 0 || index >= count_)) refuse(index);
         return is_forked_child ? nullptr : devices_[index].load(std::memory_order_acquire);
     }

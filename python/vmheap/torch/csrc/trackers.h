@@ -29,8 +29,8 @@ public:
         if (libraries_.empty()) return false;
         Dl_info code = locate(caller);
         // Snapshots for people are taken by Python's bindings, and by a pickler that shares a library with NCCL's.
-        bool is_for_people = contains(code.dli_fname, "libtorch_python") || contains(code.dli_sname, "snapshot_pickled");
-        return libraries_.contains(code.dli_fbase) && !is_for_people;
+        if (contains(code.dli_fname, "libtorch_python") || contains(code.dli_sname, "snapshot_pickled")) return false;
+        return libraries_.contains(code.dli_fbase);
     }
 
 private:
