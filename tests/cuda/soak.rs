@@ -1,8 +1,4 @@
-//! A long run of the random mix, to show that nothing grows:
-//!
-//! `cargo test --release --test cuda soak -- --ignored --nocapture`
-//!
-//! `VMHEAP_SOAK_OPERATIONS` changes its length.
+//! A long run of the random mix, to show that nothing grows. `tests/soak` runs it.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -56,6 +52,14 @@ fn work(gpu: &Gpu, heap: &Heap, seed: u64, done: &AtomicU64, total: u64) {
 #[ignore = "it takes minutes"]
 fn nothing_grows() {
     let total = env::var("VMHEAP_SOAK_OPERATIONS").map_or(100_000_000, |it| it.parse().unwrap());
+    // Each connection from an importer starts a thread. glibc would give new threads malloc arenas of their own, up to
+    // eight for each core, and each arena keeps its own peak. The process could then grow although nothing leaks.
+    #[cfg(target_env = "gnu")]
+    {
+        // SAFETY: it has no precondition.
+        let is_set = unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+        assert_eq!(is_set, 1);
+    }
     let gpu = Gpu::new();
     let (heap, done, start) = (heap_for(&gpu, SEED, 64 * MIB), AtomicU64::new(0), Instant::now());
     let mut samples = Vec::new();
