@@ -532,7 +532,9 @@ impl Fences {
             Some(fence) => Ok(fence.clone()),
             None if self.can_fence(mark.stream, space.timeline()) => self.fence(mark.stream, space, journal),
             None => Err(Error::InvalidArgument(
-                "an eager stream could not be fenced when its block was freed".into(),
+                "an eager stream could not be fenced when its block was freed, so the heap cannot tell when that memory \
+                 is safe to reuse. This lasts until the stream is next declared on a block"
+                    .into(),
             )),
         }
     }
