@@ -64,7 +64,7 @@ pub enum Error {
     Corrupt(&'static str),
     /// No [raw](crate::Raw) block starts at this address.
     #[error(
-        "{0:#x} starts no live block of this heap: it was freed already, points inside a block, or came from another allocator"
+        "{0:#x} starts no live block of this heap: it was freed already, points inside a block, or is foreign memory"
     )]
     UnknownAddress(u64),
     /// vmheap panicked in an earlier call, so its bookkeeping cannot be trusted. Every later call on the heap gives
