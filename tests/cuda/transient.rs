@@ -219,13 +219,19 @@ fn under_pytorchs_rules_another_thread_does_not_get_a_block_that_is_yet_to_be_co
 #[test]
 fn under_pytorchs_rules_a_capture_does_not_begin_while_a_block_is_yet_to_be_copied() {
     let gpu = Gpu::new();
-    let scene = Scene::configured(&gpu, Strategy::Slide, |config| config.pytorch_semantics = true);
+    let scene = Scene::configured(&gpu, Strategy::Slide, |config| {
+        (config.pytorch_semantics, config.capacity) = (true, None);
+    });
+    let full = scene.heap.memory_reserved() as f64 / scene.heap.device().total_bytes as f64;
+    scene.heap.set_memory_fraction(full * 1.001).unwrap();
     let (on, prefetcher) = (scene.heap.on(&scene.asker), gpu.stream());
     let (pool, origin) = (scene.heap.new_pool().unwrap(), scene.heap.new_stream().unwrap());
     gpu.stall(raw(&scene.asker));
     thread::scope(|scope| {
         scope.spawn(|| assert!(on.compact_for(&[scene.request]).unwrap().moved_blocks > 0));
         gpu.wait_until_blocked(1);
+        // On a full device a capture begins with a trim, which would wait anyway.
+        scene.heap.set_memory_fraction(1.0).unwrap();
         scope.spawn(|| {
             let _capture = pool.begin_capture(&origin).unwrap();
             let block = on.alloc(scene.request).unwrap();
