@@ -139,8 +139,9 @@ impl Arena {
 
     /// Whether a block of `size` bytes takes the high end of an extendable span of `span_size`: a growing buffer
     /// that leaves next to nothing of it.
+    #[inline]
     pub(crate) fn takes_high_end(&self, size: Bytes, span_size: Bytes) -> bool {
-        takes_high_end(self.growing_from, size, span_size)
+        size >= self.growing_from && (1..size / HUGE_CHUNKS).contains(&(span_size - size))
     }
 
     /// The size of its chunks.
@@ -365,19 +366,18 @@ impl Arena {
     /// Carves a block from the best fit among the spans of `born.stream`: from its low end, unless the block is a
     /// growing buffer.
     ///
-    /// This and `put_free` are kept out of line. Inlined, they lose the knowledge that nothing else points into the arena,
-    /// and load the table of spans again after every store.
+    /// This and `put_free` are kept out of line. If they are inlined, the compiler no longer knows that nothing else points
+    /// into the arena, and loads the table of spans again after every store.
     #[inline(never)]
     pub(crate) fn take(&mut self, requested: Bytes, born: Mark, flags: BlockFlags) -> Option<SpanId> {
         let size = round_size(requested);
-        let prefers_enclosed = self.prefers_enclosed(size);
-        let free = self.free.get_mut(born.stream.index())?.as_deref_mut()?;
-        let id = free.best_fit(&self.spans, size, prefers_enclosed)?;
+        let id = self.free_spans(born.stream)?.best_fit(&self.spans, size, self.prefers_enclosed(size))?;
         let found = self.spans[id].extent();
-        if takes_high_end(self.growing_from, size, found.size()) && self.spans[id].kind == Kind::Extendable {
+        if self.takes_high_end(size, found.size()) && self.spans[id].kind == Kind::Extendable {
             let high_end = Extent::at(found.start + (found.size() - size), size);
             return Some(self.take_at(high_end, requested, born, flags));
         }
+        let free = self.free.get_mut(born.stream.index())?.as_deref_mut()?;
         let state = State::live(requested, born, flags);
         self.free_count.whole_chunk_bytes -=
             whole_chunks_touched(found, Extent::at(found.start, size), self.chunk);
@@ -489,11 +489,6 @@ impl Arena {
     fn drop_refs(&mut self, refs: RefsId) {
         self.refs.remove(refs.index());
     }
-}
-
-#[inline(always)]
-fn takes_high_end(growing_from: Bytes, size: Bytes, span_size: Bytes) -> bool {
-    size >= growing_from && (1..size / HUGE_CHUNKS).contains(&(span_size - size))
 }
 
 /// One past an arena's last slot. Huge chunks get fewer slots, so that offsets cannot overflow.

@@ -98,7 +98,7 @@ impl FreeSpans {
         is_filed && span.kind == Kind::of(spans, id)
     }
 
-    /// Whether any span has `size` bytes.
+    /// Whether any span has at least `size` bytes.
     #[inline]
     pub(crate) fn can_serve(&self, spans: &Spans, size: Bytes) -> bool {
         let key = (size, Offset::ZERO);

@@ -53,7 +53,8 @@ fn batch_of(rows: &[Row]) -> impl Iterator<Item = (BlockSlot, u64)> {
     })
 }
 
-/// An allocation's slot is vacant. Assigning to it would still allow for a drop, and so build the block elsewhere first.
+/// Puts a block in its slot, which is vacant. A plain assignment is slower: the compiler allows for dropping an old
+/// value, so it builds the block on the stack and then copies it.
 #[inline(always)]
 fn fill(slot: &mut Live, memory: Memory, stream: StreamSlot) {
     debug_assert!(slot.is_none());
