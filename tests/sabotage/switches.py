@@ -8,13 +8,16 @@ Each test is first run with no switch thrown, which shows what it costs and whic
 meets only the tests that reach it, the cheapest first.
 """
 
+import contextlib
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,8 +29,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 CRATE_ROOTS = ("src/lib.rs", "planner/src/lib.rs")
 # A test may wait for ever, spin, or allocate without end. Past these limits it counts as hung.
-PATIENCE_SECONDS = 600
-CPU_TIMES_USUAL = 5
+PATIENCE_SECONDS = 60
+TIMES_USUAL = 5
 MEMORY_BYTES = 4 << 30
 # These limit the process's descriptors and file size, which recording the switches needs.
 UNUSABLE_TESTS = ("heap process::",)
@@ -84,6 +87,7 @@ class Test:
     command: list[str]
     folder: str
     cpu_seconds: float
+    wall_seconds: float
     panics: bool
     reached: frozenset[int]
 
@@ -191,8 +195,8 @@ class Workbench:
             saved = {"built_at": built_at, "tests": dict(zip(names, found, strict=True))}
             self._save(f"survey-{suite}.json", saved)
         return [
-            Test(suite, name, _command(binary, name), folder, seconds, panics, frozenset(reached))
-            for name, (seconds, panics, reached) in saved["tests"].items()
+            Test(suite, name, _command(binary, name), folder, cpu, wall, panics, frozenset(reached))
+            for name, (cpu, wall, panics, reached) in saved["tests"].items()
         ]
 
     def _load(self, name: str, default: Any) -> Any:
@@ -246,10 +250,19 @@ def _command(binary: str, name: str) -> list[str]:
 
 def _start(command: list[str], folder: str, **variables: str) -> subprocess.Popen[bytes]:
     environment = os.environ | {"RUST_BACKTRACE": "0"} | variables
-    return subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    return subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    )
 
 
-def _run_unswitched(binary: str, name: str, folder: str) -> tuple[float, bool, list[int]]:
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With its children, which would keep its output open."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _run_unswitched(binary: str, name: str, folder: str) -> tuple[float, float, bool, list[int]]:
+    started = time.monotonic()
     with (
         tempfile.NamedTemporaryFile() as record,
         _start(_command(binary, name), folder, VMHEAP_REACHED=record.name) as process,
@@ -258,14 +271,15 @@ def _run_unswitched(binary: str, name: str, folder: str) -> tuple[float, bool, l
         _, status, usage = os.wait4(process.pid, 0)
         if status != 0:
             sys.exit(f"{name} fails with nothing changed:\n{output.decode(errors='replace')}")
-        return usage.ru_utime + usage.ru_stime, b"panicked at" in output, array("H", record.read()).tolist()
+        cpu, wall = usage.ru_utime + usage.ru_stime, time.monotonic() - started
+        return cpu, wall, b"panicked at" in output, array("H", record.read()).tolist()
 
 
 def _run_switched(test: Test, number: int) -> str | None:
     """Returns "fails" or "hangs", or None if the test passes."""
-    limits = ["prlimit", f"--cpu={int(2 + CPU_TIMES_USUAL * test.cpu_seconds)}", f"--data={MEMORY_BYTES}", "--core=0"]
+    limits = ["prlimit", f"--cpu={int(2 + TIMES_USUAL * test.cpu_seconds)}", f"--data={MEMORY_BYTES}", "--core=0"]
     with _start([*limits, *test.command], test.folder, VMHEAP_SWITCH=str(number)) as process:
-        timer = threading.Timer(PATIENCE_SECONDS, process.kill)
+        timer = threading.Timer(PATIENCE_SECONDS + TIMES_USUAL * test.wall_seconds, _kill, [process])
         timer.start()
         try:
             # Unwinding may wait long for a stalled stream, so the panic itself is the verdict.
@@ -274,4 +288,4 @@ def _run_switched(test: Test, number: int) -> str | None:
             return {0: None, -9: "hangs"}.get(process.wait(), "fails")
         finally:
             timer.cancel()
-            process.kill()
+            _kill(process)
