@@ -166,13 +166,11 @@ impl Replay {
         let mut player = Player::new(&heap, trace, self.movable).map_err(ReplayError::Setup)?;
         let mut times = Vec::new();
         for _ in 0..=TIMED_PASSES {
-            let (start, mut rows) = (cpu_nanos(), trace.rows());
-            while let Some(row) = rows.first() {
-                match player.play(rows, Care::None) {
-                    Ok(played) => rows = &rows[played..],
-                    Err(Stop::Heap(vmheap::Error::OutOfMemory(_))) => return Ok(None),
-                    Err(stop) => return Err(stop.at(row.line)),
-                }
+            let start = cpu_nanos();
+            match player.play_quickly(trace.rows()) {
+                Ok(()) => {}
+                Err((Stop::Heap(vmheap::Error::OutOfMemory(_)), _)) => return Ok(None),
+                Err((stop, line)) => return Err(stop.at(line)),
             }
             times.push((cpu_nanos() - start) / ops as f64);
             player.rewind().map_err(ReplayError::Setup)?;

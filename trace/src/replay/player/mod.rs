@@ -61,6 +61,23 @@ fn fill(slot: &mut Live, memory: Memory, stream: StreamSlot) {
     slot.get_or_insert((memory, stream));
 }
 
+/// Allocates the batch that `rows` begins with, as fixed blocks. Returns how many rows that was.
+#[inline(never)]
+fn allocate_batch(
+    on: On,
+    stream: StreamSlot,
+    rows: &[Row],
+    sizes: &mut Vec<u64>,
+    blocks: &mut [Live],
+) -> vmheap::Result<usize> {
+    sizes.clear();
+    sizes.extend(batch_of(rows).map(|(_, bytes)| bytes));
+    for (memory, (block, _)) in on.alloc_batch(&*sizes)?.into_iter().zip(batch_of(rows)) {
+        fill(&mut blocks[block.index()], Memory::Fixed(memory), stream);
+    }
+    Ok(sizes.len())
+}
+
 fn vacant<T>(count: usize) -> Vec<Option<T>> {
     (0..count).map(|_| None).collect()
 }
@@ -100,29 +117,64 @@ impl<'a> Player<'a> {
     }
 
     /// Runs the first row, or the batch that it begins. Returns how many rows that was.
-    #[inline(always)]
     pub(super) fn play(&mut self, rows: &[Row], care: Care) -> Result<usize, Stop> {
         match rows[0].op {
-            // The commonest rows take the shortest way, so that timing them times the heap.
-            Op::Alloc { block, bytes, stream, pool: PoolSlot::DEFAULT, movable: false, .. }
-                if care == Care::None && self.is_plain =>
-            {
-                if rows.get(1).is_some_and(is_continued) {
-                    return self.allocate_plain_batch(rows, stream);
-                }
-                let queue = &self.streams[stream.index()];
-                fill(
-                    &mut self.blocks[block.index()],
-                    Memory::Fixed(self.heap.on(queue).alloc(bytes)?),
-                    stream,
-                );
-                queue.model_work();
-            }
             Op::Alloc { .. } => return self.allocate(rows, care),
             Op::Free { block } => self.free(block, care)?,
             op => self.play_rare(op)?,
         }
         Ok(1)
+    }
+
+    /// Runs all the rows with no care. An error comes with the line that it is about.
+    ///
+    /// The commonest rows take the shortest way, so that timing this times the heap.
+    pub(super) fn play_quickly(&mut self, mut rows: &[Row]) -> Result<(), (Stop, u32)> {
+        loop {
+            if self.is_plain {
+                rows = self.play_plain_rows(rows)?;
+            }
+            let Some(row) = rows.first() else { return Ok(()) };
+            rows = &rows[self.play(rows, Care::None).map_err(|stop| (stop, row.line))?..];
+        }
+    }
+
+    /// Goes on for as long as rows allocate fixed blocks in the default pool, or free blocks that no other stream has
+    /// used. Returns the rows that are left.
+    #[inline(never)]
+    fn play_plain_rows<'r>(&mut self, mut rows: &'r [Row]) -> Result<&'r [Row], (Stop, u32)> {
+        let (heap, streams, blocks) = (self.heap, &self.streams[..], &mut self.blocks[..]);
+        let users = &self.users[..blocks.len()];
+        while let [row, rest @ ..] = rows {
+            let at_row = |error: vmheap::Error| (error.into(), row.line);
+            match row.op {
+                Op::Alloc { block, bytes, stream, pool: PoolSlot::DEFAULT, movable: false, .. } => {
+                    let queue = &streams[stream.index()];
+                    if rest.first().is_some_and(is_continued) {
+                        let count = allocate_batch(heap.on(queue), stream, rows, &mut self.sizes, blocks);
+                        rows = &rows[count.map_err(at_row)?..];
+                    } else {
+                        let memory = Memory::Fixed(heap.on(queue).alloc(bytes).map_err(at_row)?);
+                        fill(&mut blocks[block.index()], memory, stream);
+                        rows = rest;
+                    }
+                    queue.model_work();
+                }
+                Op::Free { block } if users[block.index()].is_empty() => {
+                    if let Some((Memory::Fixed(memory), stream)) =
+                        blocks[block.index()].take_if(|(memory, _)| matches!(memory, Memory::Fixed(_)))
+                    {
+                        streams[stream.index()].model_work();
+                        drop(memory);
+                    } else {
+                        break;
+                    }
+                    rows = rest;
+                }
+                _ => break,
+            }
+        }
+        Ok(rows)
     }
 
     /// [`play`](Self::play), and then completes the work of the stream that allocated or freed.
@@ -144,21 +196,6 @@ impl<'a> Player<'a> {
         self.graphs.iter().any(|graph| matches!(graph, Some(GraphState::Capturing(_))))
     }
 
-    #[inline(never)]
-    fn allocate_plain_batch(&mut self, rows: &[Row], stream: StreamSlot) -> Result<usize, Stop> {
-        self.sizes.clear();
-        self.sizes.extend(batch_of(rows).map(|(_, bytes)| bytes));
-        let queue = &self.streams[stream.index()];
-        for (memory, (block, _)) in
-            self.heap.on(queue).alloc_batch(&self.sizes)?.into_iter().zip(batch_of(rows))
-        {
-            fill(&mut self.blocks[block.index()], Memory::Fixed(memory), stream);
-        }
-        queue.model_work();
-        Ok(self.sizes.len())
-    }
-
-    #[inline(never)]
     fn allocate(&mut self, rows: &[Row], care: Care) -> Result<usize, Stop> {
         let Op::Alloc { stream, pool, batch, movable, .. } = rows[0].op else { return Ok(1) };
         let is_movable = movable || self.all_movable;
@@ -209,7 +246,6 @@ impl<'a> Player<'a> {
         Ok(self.sizes.len())
     }
 
-    #[inline(always)]
     fn free(&mut self, block: BlockSlot, care: Care) -> Result<(), Stop> {
         if care == Care::PredictAndStamp {
             self.verifier.retire(block.index(), &self.blocks)?;
