@@ -7,7 +7,7 @@ use vmheap_planner::BlockId;
 
 use crate::device::Device;
 use crate::driver::Address;
-use crate::engine::{Engine, Grant, State, blocks, transfer};
+use crate::engine::{Engine, Grant, HeapRef, State, blocks, raw, transfer};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -17,28 +17,33 @@ use crate::stream::Stream;
 /// [`record_stream`](Self::record_stream), [`finish_on`](Self::finish_on) or [`pin`](Self::pin), or
 /// the memory may be reused under it.
 pub struct Block {
-    pub(crate) engine: Arc<Engine>,
-    pub(crate) id: Option<BlockId>,
-    address: Address,
+    pub(crate) heap: HeapRef,
+    grant: Grant,
     size: u64,
 }
 
 impl Block {
     #[inline]
-    pub(crate) fn new(engine: Arc<Engine>, grant: Grant, size: u64) -> Self {
-        Self { engine, id: grant.block, address: grant.address, size }
+    pub(crate) fn new(heap: HeapRef, grant: Grant, size: u64) -> Self {
+        Self { heap, grant, size }
+    }
+
+    /// `None` if it is empty.
+    #[inline]
+    pub(crate) fn id(&self) -> Option<BlockId> {
+        self.grant.block()
     }
 
     /// Its first byte's address: a multiple of 512, and 0 if it is empty.
     #[inline]
     pub fn address(&self) -> u64 {
-        self.address
+        self.grant.address
     }
 
     /// Its address as a pointer. The host may follow it only if the heap is a host heap.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.address as usize)
+        std::ptr::with_exposed_provenance_mut(self.grant.address as usize)
     }
 
     /// The size that was asked for.
@@ -54,21 +59,24 @@ impl Block {
 
     /// Declares that `stream` uses the block until it is dropped, as in PyTorch.
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
-        self.id.map_or(Ok(()), |id| self.engine.run(|state| blocks::record_stream(state, id, stream)))
+        let Some(id) = self.id() else { return Ok(()) };
+        self.heap.engine()?.run(|state| blocks::record_stream(state, id, stream))
     }
 
     /// Declares that the work queued on `stream` so far uses the block, as in Paddle.
     pub fn finish_on(&self, stream: &Stream) -> Result<()> {
-        self.id.map_or(Ok(()), |id| self.engine.run(|state| blocks::finish_on(state, id, stream)))
+        let Some(id) = self.id() else { return Ok(()) };
+        self.heap.engine()?.run(|state| blocks::finish_on(state, id, stream))
     }
 
     /// Lends the block to `stream`, ordering both ends of the loan. The first pin on a stream other
     /// than the block's own makes it wait for that one; dropping the guard is
     /// [`finish_on`](Self::finish_on). If `stream` is being captured, the graph keeps the block.
     pub fn pin(&self, stream: &Stream) -> Result<Pinned> {
-        match self.id {
-            Some(id) => Pinned::acquire(&self.engine, stream, |_| Ok((id, self.size))),
-            None => Ok(Pinned::empty(&self.engine, stream)),
+        let engine = self.heap.engine()?;
+        match self.id() {
+            Some(id) => Pinned::acquire(&engine, stream, |_| Ok((id, self.size))),
+            None => Ok(Pinned::empty(&engine, stream)),
         }
     }
 
@@ -77,8 +85,8 @@ impl Block {
     /// Its own stream can reuse it at once, as PyTorch code expects. But it changes stream, or is
     /// unmapped, only after `current` has passed a fence too.
     pub fn free_from(mut self, current: &Stream) {
-        if let Some(id) = self.id.take() {
-            let _ = self.engine.edit(|state| {
+        if let (Some(id), Ok(engine)) = (self.take_grant().block(), self.heap.engine()) {
+            let _ = engine.edit(|state| {
                 blocks::note_undeclared_use(state, id, current);
                 state.free(id);
             });
@@ -88,30 +96,37 @@ impl Block {
     /// Hands the block to its heap, which then knows it by its address: see [`Raw`](crate::Raw). Returns that address,
     /// or 0 for an empty block, which is not to be freed.
     pub fn into_raw(mut self) -> Result<u64> {
-        if let Some(id) = self.id.take() {
-            self.engine.edit(|state| state.add_raw(id, self.address, self.size))?;
+        let grant = self.take_grant();
+        if let Some(id) = grant.block() {
+            self.heap.engine()?.edit(|state| raw::add(state, id, grant.address, self.size))?;
         }
-        Ok(self.address)
+        Ok(grant.address)
+    }
+
+    /// Leaves the block empty, so that dropping it frees nothing.
+    fn take_grant(&mut self) -> Grant {
+        std::mem::replace(&mut self.grant, Grant::EMPTY)
     }
 
     /// Copies bytes from `offset` to the host, after the work on the block's own stream, and waits.
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let Some(id) = self.within(offset, into.len())? else { return Ok(()) };
-        transfer::read(&self.engine, id, offset, into)
+        transfer::read(&*self.heap.engine()?, id, offset, into)
     }
 
     /// Copies bytes from the host to `offset`, after the work on the block's own stream, and waits.
     #[allow(unsafe_code, reason = "only the borrow shows that no other thread touches the block")]
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let Some(id) = self.within(offset, bytes.len())? else { return Ok(()) };
+        let engine = self.heap.engine()?;
         // SAFETY: the block is borrowed exclusively.
-        unsafe { transfer::write(&self.engine, id, offset, bytes) }
+        unsafe { transfer::write(&engine, id, offset, bytes) }
     }
 
     /// The block, if the range is in it and not empty.
     fn within(&self, offset: u64, length: usize) -> Result<Option<BlockId>> {
         match offset.checked_add(length as u64) {
-            Some(end) if end <= self.size => Ok(self.id.filter(|_| length > 0)),
+            Some(end) if end <= self.size => Ok(self.id().filter(|_| length > 0)),
             _ => Err(Error::InvalidArgument(format!(
                 "{length} bytes at {offset} are outside a block of {}",
                 self.size
@@ -123,15 +138,13 @@ impl Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            self.engine.free(id);
-        }
+        self.heap.release(self.grant.block());
     }
 }
 
 impl fmt::Debug for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Block({} bytes at {:#x})", self.size, self.address)
+        write!(f, "Block({} bytes at {:#x})", self.size, self.grant.address)
     }
 }
 

@@ -21,8 +21,8 @@
 //!
 //! # The lock
 //!
-//! There is one lock. Only this file takes it, and nothing outside this file can let go of it. It is never held while
-//! the host waits for the device, or while the user's code runs.
+//! There is one lock, in [`cell`]. Only that file and this one take it, and no operation can let go of it. It is never
+//! held while the host waits for the device, or while the user's code runs.
 //!
 //! An operation that has to wait therefore stops, and returns what it needs as a [`Wait`]. [`Engine::run`] lets go of
 //! the lock, waits, and starts the operation again from the top. A trim, for example, goes like this:
@@ -37,10 +37,14 @@ mod address_map;
 pub(crate) mod allocate;
 pub(crate) mod blocks;
 mod captures;
+mod cell;
 pub(crate) mod checkpoint;
 pub(crate) mod compact;
 pub(crate) mod counters;
+mod device_limits;
 mod dry_run;
+mod ended_pins;
+mod events;
 #[allow(unsafe_code, reason = "it calls the driver")]
 mod executor;
 mod explain;
@@ -53,8 +57,10 @@ mod lock;
 mod placer;
 mod pools;
 pub(crate) mod predict;
+pub(crate) mod raw;
 mod raw_blocks;
 pub(crate) mod registrations;
+mod rescue;
 mod restrictions;
 #[allow(unsafe_code, reason = "it copies a pool's contents to and from the host")]
 pub(crate) mod sleep;
@@ -64,29 +70,27 @@ mod streams;
 pub(crate) mod transfer;
 pub(crate) mod trim;
 mod wait;
+mod workspace;
 
 use std::sync::Arc;
 
-use vmheap_planner::BlockId;
-
+pub(crate) use self::cell::HeapRef;
+use self::cell::StateCell;
 use self::counters::Counters;
 use self::journal::CallRecord;
-use self::lock::Lock;
 pub(crate) use self::state::{Grant, Requester, State};
 use self::wait::{Attempt, Blocked, Stop, Wait};
 use crate::config::Config;
 use crate::device::Device;
 use crate::driver::Driver;
-use crate::driver::fork::Process;
 use crate::error::{Error, Result};
 use crate::sharing::{Exporter, Importer};
 use crate::stream::Stream;
 
 pub(crate) struct Engine {
-    state: Lock<State>,
+    state: StateCell,
     /// The figures that can be read without the lock.
     pub(crate) counters: Arc<Counters>,
-    process: Process,
     pub(crate) default_stream: Stream,
     pub(crate) config: Config,
     pub(crate) device: Device,
@@ -95,25 +99,15 @@ pub(crate) struct Engine {
     pub(crate) importer: Importer,
 }
 
-/// Puts the heap out of service if it is dropped, which only a panic does.
-struct PoisonOnPanic<'a>(&'a mut State);
-
-impl Drop for PoisonOnPanic<'_> {
-    fn drop(&mut self) {
-        self.0.poison();
-    }
-}
-
 impl Engine {
     pub(crate) fn new(driver: Arc<dyn Driver>, default_stream: Stream, config: Config) -> Result<Self> {
         let counters = Arc::new(Counters::default());
         let state = State::new(&driver, &default_stream, &config, &counters)?;
-        let (process, device) = (Process::current(), driver.device());
+        let device = driver.device();
         let (exporter, importer) = (Exporter::default(), Importer::new(driver.clone()));
         let engine = Self {
-            state: Lock::new(state),
+            state: StateCell::new(state),
             counters,
-            process,
             default_stream,
             config,
             device,
@@ -125,67 +119,42 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Runs `call` under the lock, whatever the heap's health. `None` in a forked child, which must not take a lock
-    /// whose holder may not have survived the fork.
-    #[inline(always)]
-    fn locked<T>(&self, call: impl FnOnce(&mut State) -> T) -> Option<T> {
-        if !self.process.is_current() {
-            return None;
-        }
-        let mut state = self.state.lock();
-        let guard = PoisonOnPanic(&mut state);
-        let result = call(guard.0);
-        std::mem::forget(guard);
-        Some(result)
-    }
-
     /// The hot path of an allocation. `take` must do nothing unless [`State::take`] serves the request.
     #[inline(always)]
     pub(crate) fn try_take<T>(&self, take: impl FnOnce(&mut State) -> Option<T>) -> Option<T> {
-        self.locked(take)?
+        self.state.locked(take)?
     }
 
     /// Runs a call that never waits, even if the context is lost. Freeing is one.
     #[inline(always)]
     pub(crate) fn edit<T>(&self, call: impl FnOnce(&mut State) -> T) -> Result<T> {
-        self.try_edit(call).ok_or_else(|| self.why_out_of_service())
-    }
-
-    #[inline(always)]
-    fn try_edit<T>(&self, call: impl FnOnce(&mut State) -> T) -> Option<T> {
-        let edited = self.locked(|state| match state.is_poisoned() {
+        let edited = self.state.locked(|state| match state.is_poisoned() {
             true => None,
             false => Some((call(state), state.journal.has_undelivered_events())),
         });
-        let (result, has_events) = edited??;
+        let Some(Some((result, has_events))) = edited else { return Err(self.why_out_of_service()) };
         if has_events {
             self.deliver_events();
         }
-        Some(result)
+        Ok(result)
     }
 
     /// [`edit`](Self::edit), for a thread of ours that must not run the user's code. Listeners hear of it at the next call.
-    pub(crate) fn edit_quietly<T>(&self, call: impl FnOnce(&mut State) -> T) -> Result<T> {
-        let result = self.locked(|state| if state.is_poisoned() { None } else { Some(call(state)) });
-        result.flatten().ok_or_else(|| self.why_out_of_service())
-    }
-
     #[inline]
-    pub(crate) fn free(&self, block: BlockId) {
-        // A forked child and a poisoned heap leave the block alone.
-        self.try_edit(|state| state.free(block));
+    pub(crate) fn edit_quietly<T>(&self, call: impl FnOnce(&mut State) -> T) -> Result<T> {
+        let result = self.state.locked(|state| if state.is_poisoned() { None } else { Some(call(state)) });
+        result.flatten().ok_or_else(|| self.why_out_of_service())
     }
 
     /// Runs a call that changes nothing.
     #[inline]
     pub(crate) fn inspect<T>(&self, call: impl FnOnce(&State) -> T) -> Result<T> {
-        let result = self.locked(|state| if state.is_poisoned() { None } else { Some(call(state)) });
-        result.flatten().ok_or_else(|| self.why_out_of_service())
+        self.edit_quietly(|state| call(state))
     }
 
     #[cold]
     fn why_out_of_service(&self) -> Error {
-        if self.process.is_current() { Error::Poisoned } else { Error::Forked }
+        if self.state.is_of_this_process() { Error::Poisoned } else { Error::Forked }
     }
 
     /// Runs an operation that needs a working device, again after each wait that it asks for.
@@ -218,7 +187,7 @@ impl Engine {
         let mut call = CallRecord::default();
         let mut last_wait: Option<(Blocked, Result<()>)> = None;
         let (result, has_events) = loop {
-            let turn = self.locked(|state| {
+            let turn = self.state.locked(|state| {
                 if state.is_poisoned() {
                     return (Err(Error::Poisoned), false);
                 }
@@ -264,14 +233,15 @@ impl Engine {
     #[cold]
     fn deliver_events(&self) {
         // In the middle of a sleep, a wake or a transfer, a listener that called the heap could wait for its own thread.
-        let begin = |state: &mut State| match state.captures.are_held_off_by_this_thread() {
-            true => None,
-            false => state.journal.begin_delivery(),
-        };
-        let mut next = self.locked(begin).flatten();
+        let begin =
+            |state: &mut State| match state.is_poisoned() || state.captures.are_held_off_by_this_thread() {
+                true => None,
+                false => state.journal.begin_delivery(),
+            };
+        let mut next = self.state.locked(begin).flatten();
         while let Some(delivery) = next {
             delivery.deliver();
-            next = self.locked(|state| state.journal.continue_delivery()).flatten();
+            next = self.state.locked(|state| state.journal.continue_delivery()).flatten();
         }
     }
 
@@ -296,14 +266,14 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let Ok(_listeners) = self.edit(|state| {
             let listeners = state.journal.remove_listeners();
-            state.free_all_raw();
+            raw::free_all(state);
             listeners
         }) else {
             return;
         };
         // If the host cannot tell that the work has finished, the memory is better leaked.
         if self.wait_until_idle().is_ok() || self.driver.synchronize().is_ok() {
-            self.state.get_mut().dismantle();
+            self.state.locked(State::dismantle);
         }
     }
 }

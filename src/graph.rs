@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::block::Block;
-use crate::engine::{Engine, graphs};
+use crate::engine::{Engine, graphs, raw};
 use crate::error::{Error, Result};
 use crate::pool::Pool;
 use crate::raw::Raw;
@@ -104,11 +104,11 @@ impl Graph {
     /// Holds the memory of a block from outside the capture for the graph's life, even if the block is
     /// dropped. Pinning, recording or dropping a block on a stream that is being captured does the same.
     pub fn keep(&self, block: &Block) -> Result<()> {
-        if !Arc::ptr_eq(self.pool.engine(), &block.engine) {
+        if !block.heap.is_to(self.pool.engine()) {
             return Err(Error::Foreign("block"));
         }
-        let Some(id) = block.id else { return Ok(()) };
-        block.engine.run(|state| {
+        let Some(id) = block.id() else { return Ok(()) };
+        self.pool.engine().run(|state| {
             graphs::keep(state, self.id, id);
             Ok(())
         })
@@ -120,7 +120,7 @@ impl Graph {
             return Err(Error::Foreign("block"));
         }
         block.engine.run(|state| {
-            graphs::keep(state, self.id, state.find_raw(block.address)?);
+            graphs::keep(state, self.id, raw::find(state, block.address)?);
             Ok(())
         })
     }

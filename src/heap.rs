@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::driver::Driver;
 use crate::driver::host::Host;
 use crate::driver::sim::Sim;
-use crate::engine::{Engine, compact, inspect, trim};
+use crate::engine::{Engine, compact, inspect, raw, trim};
 use crate::error::{Error, Result};
 use crate::on::On;
 use crate::raw::Raw;
@@ -184,7 +184,7 @@ impl Heap {
 
     /// Frees every raw block.
     pub fn free_all_raw(&self) {
-        let _ = self.engine.edit(|state| state.free_all_raw());
+        let _ = self.engine.edit(raw::free_all);
     }
 }
 

@@ -9,7 +9,7 @@ use vmheap_planner::BlockFlags;
 use crate::block::{Block, Movable};
 use crate::compaction::{Budget, Compaction, Prediction};
 use crate::engine::allocate::{self, Call};
-use crate::engine::{Engine, Grant, Requester, compact, predict};
+use crate::engine::{Engine, Grant, HeapRef, Requester, State, compact, predict, raw};
 use crate::error::{Error, Result};
 use crate::sizes::Sizes;
 use crate::stream::Stream;
@@ -50,11 +50,14 @@ impl<'a> On<'a> {
     /// Allocates a block, making room for it if need be. Size 0 gives an empty block.
     #[inline(always)]
     pub fn alloc(&self, size: u64) -> Result<Block> {
-        let grant = match self.engine.try_take(|state| state.take(self.requester, size)) {
-            Some((block, address)) => Grant { block: Some(block), address },
-            None => self.alloc_by_any_route(size).map_err(|error| *error)?,
+        let (heap, grant) = match HeapRef::with_block(self.engine, &self.requester, size) {
+            Some(taken) => taken,
+            None => {
+                let grant = self.alloc_by_any_route(size).map_err(|error| *error)?;
+                (HeapRef::new(self.engine), grant)
+            }
         };
-        Ok(Block::new(self.engine.clone(), grant, size))
+        Ok(Block::new(heap, grant, size))
     }
 
     /// Allocates a [raw](crate::Raw) block and returns its address. Size 0 gives 0, which is not to be freed.
@@ -62,7 +65,7 @@ impl<'a> On<'a> {
     pub fn alloc_raw(&self, size: u64) -> Result<u64> {
         let taken = self.engine.try_take(|state| {
             let (block, address) = state.take(self.requester, size)?;
-            state.add_raw(block, address, size);
+            raw::add(state, block, address, size);
             Some(address)
         });
         match taken {
@@ -73,13 +76,17 @@ impl<'a> On<'a> {
 
     #[cold]
     fn alloc_raw_by_any_route(&self, size: u64) -> Result<u64, Box<Error>> {
-        Ok(Block::new(self.engine.clone(), self.alloc_by_any_route(size)?, size).into_raw()?)
+        let grant = self.alloc_by_any_route(size)?;
+        if let Some(block) = grant.block() {
+            self.engine.edit(|state| raw::add(state, block, grant.address, size))?;
+        }
+        Ok(grant.address)
     }
 
     /// The error is boxed so that the hot path's result stays in registers.
     #[cold]
     fn alloc_by_any_route(&self, size: u64) -> Result<Grant, Box<Error>> {
-        let mut grant = [Grant::default()];
+        let mut grant = [Grant::EMPTY];
         allocate::allocate(self.engine, self.requester, &[size], Call::Single, &mut grant)?;
         Ok(grant[0])
     }
@@ -101,9 +108,16 @@ impl<'a> On<'a> {
 
     fn alloc_each<S: Sizes, T>(&self, batch: &S, wrap: impl Fn(Block) -> T) -> Result<S::Each<T>> {
         let sizes = batch.as_ref();
-        let mut grants: SmallVec<[Grant; 8]> = smallvec![Grant::default(); sizes.len()];
-        allocate::allocate(self.engine, self.requester, sizes, Call::Batch, &mut grants)?;
-        Ok(batch.each(|nth| wrap(Block::new(self.engine.clone(), grants[nth], sizes[nth]))))
+        let mut grants: SmallVec<[Grant; 8]> = smallvec![Grant::EMPTY; sizes.len()];
+        let take = |state: &mut State| allocate::take_batch(state, self.requester, sizes, &mut grants);
+        let mut refs = match HeapRef::along_with(self.engine, sizes.len(), take) {
+            Some(((), refs)) => refs,
+            None => {
+                allocate::allocate(self.engine, self.requester, sizes, Call::Batch, &mut grants)?;
+                HeapRef::several(self.engine, sizes.len())
+            }
+        };
+        Ok(batch.each(|nth| wrap(Block::new(refs.take_one(), grants[nth], sizes[nth]))))
     }
 
     /// Whether allocating `sizes` in order would find a free span every time. It is a simulation, and

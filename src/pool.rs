@@ -6,7 +6,7 @@ use vmheap_planner::PoolId;
 
 use crate::block::Block;
 use crate::engine::checkpoint::{self, SavedBlock};
-use crate::engine::{inspect, sleep, trim};
+use crate::engine::{HeapRef, inspect, raw, sleep, trim};
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::on::On;
@@ -94,7 +94,7 @@ impl Pool {
 
     /// Its [raw](crate::Raw) blocks, by address.
     pub fn raw_blocks(&self) -> Result<Vec<RawBlock>> {
-        let mut blocks = self.0.heap.engine.inspect(|state| state.raw_blocks_of(self.0.place))?;
+        let mut blocks = self.0.heap.engine.inspect(|state| raw::in_pool(state, self.0.place))?;
         blocks.sort_unstable_by_key(|block| block.address);
         Ok(blocks)
     }
@@ -140,8 +140,8 @@ impl Pool {
         let restored = checkpoint::restore(engine, self.0.place, &checkpoint.blocks)?
             .into_iter()
             .zip(&checkpoint.blocks);
-        let restored = restored.filter(|(grant, _)| grant.block.is_some());
-        Ok(restored.map(|(grant, saved)| Block::new(engine.clone(), grant, saved.requested)).collect())
+        let restored = restored.filter(|(grant, _)| grant.block().is_some());
+        Ok(restored.map(|(grant, saved)| Block::new(HeapRef::new(engine), grant, saved.requested)).collect())
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::block::Pinned;
-use crate::engine::{Engine, blocks};
+use crate::engine::{Engine, blocks, raw};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -48,40 +48,40 @@ impl Raw<'_> {
     /// Frees the block, as dropping a [`Block`](crate::Block) does.
     #[inline(always)]
     pub fn free(self) -> Result<()> {
-        let was_live = self.engine.edit(|state| state.free_raw(self.address))?;
+        let was_live = self.engine.edit(|state| raw::free(state, self.address))?;
         if was_live { Ok(()) } else { Err(Error::UnknownAddress(self.address)) }
     }
 
     /// See [`Block::free_from`](crate::Block::free_from).
     pub fn free_from(self, current: &Stream) -> Result<()> {
         self.engine.edit(|state| {
-            blocks::note_undeclared_use(state, state.find_raw(self.address)?, current);
-            state.free_raw(self.address);
+            blocks::note_undeclared_use(state, raw::find(state, self.address)?, current);
+            raw::free(state, self.address);
             Ok(())
         })?
     }
 
     /// See [`Block::record_stream`](crate::Block::record_stream).
     pub fn record_stream(self, stream: &Stream) -> Result<()> {
-        self.engine.run(|state| blocks::record_stream(state, state.find_raw(self.address)?, stream))
+        self.engine.run(|state| blocks::record_stream(state, raw::find(state, self.address)?, stream))
     }
 
     /// See [`Block::finish_on`](crate::Block::finish_on).
     pub fn finish_on(self, stream: &Stream) -> Result<()> {
-        self.engine.run(|state| blocks::finish_on(state, state.find_raw(self.address)?, stream))
+        self.engine.run(|state| blocks::finish_on(state, raw::find(state, self.address)?, stream))
     }
 
     /// See [`Block::pin`](crate::Block::pin).
     pub fn pin(self, stream: &Stream) -> Result<Pinned> {
         Pinned::acquire(self.engine, stream, |state| {
-            let block = state.find_raw(self.address)?;
-            Ok((block, state.describe_raw(block).requested))
+            let block = raw::find(state, self.address)?;
+            Ok((block, raw::describe(state, block).requested))
         })
     }
 
     /// What the block is.
     pub fn describe(self) -> Result<RawBlock> {
-        self.engine.inspect(|state| Ok(state.describe_raw(state.find_raw(self.address)?)))?
+        self.engine.inspect(|state| Ok(raw::describe(state, raw::find(state, self.address)?)))?
     }
 }
 

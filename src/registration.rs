@@ -109,11 +109,11 @@ impl Block {
     /// Keeps the block's physical memory in place until the guard is dropped. An empty block has none, which is an error.
     pub fn register(&self) -> Result<Registration> {
         let block = self.id_if_not_empty()?;
-        Registration::new(&self.engine, |state| registrations::register(state, block))
+        Registration::new(&self.heap.engine()?, |state| registrations::register(state, block))
     }
 
     pub(crate) fn id_if_not_empty(&self) -> Result<vmheap_planner::BlockId> {
-        self.id.ok_or_else(|| {
+        self.id().ok_or_else(|| {
             Error::InvalidArgument("an empty block has no memory to register or export".into())
         })
     }
@@ -125,7 +125,7 @@ impl Movable {
     /// that the guard gives.
     pub fn register(&self) -> Result<Registration> {
         let registration = self.0.register()?;
-        registrations::wait_for_uses(&self.0.engine, |_| self.0.id_if_not_empty())?;
+        registrations::wait_for_uses(&registration.engine, |_| self.0.id_if_not_empty())?;
         Ok(registration)
     }
 }

@@ -60,7 +60,7 @@ pub(crate) use self::importer::Importer;
 pub(crate) use self::server::Exporter;
 use crate::block::{Block, Movable};
 use crate::driver::share::Share;
-use crate::engine::{Engine, State, registrations};
+use crate::engine::{Engine, State, raw, registrations};
 use crate::error::Result;
 use crate::heap::Heap;
 use crate::raw::Raw;
@@ -136,17 +136,18 @@ impl Block {
     /// # Ok::<(), vmheap::Error>(())
     /// ```
     pub fn export(&self) -> Result<ShareHandle> {
-        export(&self.engine, |_| self.id_if_not_empty())
+        export(&self.heap.engine()?, |_| self.id_if_not_empty())
     }
 
     /// Makes the block's handle useless for good, if it has one. Imports that have been made stay valid.
     pub fn withdraw_export(&self) -> Result<()> {
-        self.id.map_or(Ok(()), |block| withdraw_export(&self.engine, |_| Ok(block)))
+        let Some(block) = self.id() else { return Ok(()) };
+        withdraw_export(&*self.heap.engine()?, |_| Ok(block))
     }
 
     /// What has become of the imports of the block's present export. `None` if it is not exported.
     pub fn import_counts(&self) -> Result<Option<ImportCounts>> {
-        self.engine.inspect(|state| registrations::import_counts(state, self.id?))
+        self.heap.engine()?.inspect(|state| registrations::import_counts(state, self.id()?))
     }
 }
 
@@ -174,17 +175,18 @@ impl Movable {
 impl Raw<'_> {
     /// See [`Block::export`].
     pub fn export(self) -> Result<ShareHandle> {
-        export(self.engine, |state| state.find_raw(self.address))
+        export(self.engine, |state| raw::find(state, self.address))
     }
 
     /// See [`Block::withdraw_export`].
     pub fn withdraw_export(self) -> Result<()> {
-        withdraw_export(self.engine, |state| state.find_raw(self.address))
+        withdraw_export(self.engine, |state| raw::find(state, self.address))
     }
 
     /// See [`Block::import_counts`].
     pub fn import_counts(self) -> Result<Option<ImportCounts>> {
-        self.engine.inspect(|state| Ok(registrations::import_counts(state, state.find_raw(self.address)?)))?
+        self.engine
+            .inspect(|state| Ok(registrations::import_counts(state, raw::find(state, self.address)?)))?
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use vmheap::{AdoptedStreams, Error, Heap, PoolRouter, RawStream};
+use vmheap::{AdoptedStreams, Error, Heap, PoolRouter, RawStream, Stream};
 
 use crate::arguments::{answer, answer_struct};
 use crate::heap::{self, HEAPS, HeapEntry, VMHEAP_PYTORCH_SEMANTICS, vmheap_heap, vmheap_options};
@@ -110,7 +110,7 @@ fn owner_hint(address: u64) -> &'static AtomicU8 {
 }
 
 #[inline(always)]
-pub(crate) fn note_owner(address: u64, device: u32) {
+fn note_owner(address: u64, device: u32) {
     // Writing only a change keeps the cache line shared between the GPUs' threads.
     if owner_hint(address).load(Relaxed) != device as u8 {
         owner_hint(address).store(device as u8, Relaxed);
@@ -165,11 +165,29 @@ pub unsafe extern "C" fn vmheap_device_alloc(
     size: u64,
     pointer: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> vmheap_status {
+    // SAFETY: the caller vouches for the stream.
+    unsafe {
+        alloc_shared(stream, pointer, |shared, stream| {
+            Ok(shared.router.allocate(stream, |on| on.alloc_raw(size))?)
+        })
+    }
+}
+
+/// Finds the shared heap and its stream for `allocate`, and answers with the address that it gives.
+///
+/// # Safety
+/// The stream lives as `vmheap_cuda_stream` says.
+#[inline(always)]
+pub(crate) unsafe fn alloc_shared(
+    stream: vmheap_cuda_stream,
+    pointer: Option<&mut MaybeUninit<*mut c_void>>,
+    allocate: impl FnOnce(&SharedHeap, &Stream) -> Result<u64>,
+) -> vmheap_status {
     answer(pointer, || {
         let (shared, device) = (SharedHeap::of(stream.device)?, stream.device);
         // SAFETY: the caller vouches for the stream.
         let stream = shared.streams.get(unsafe { stream.into_raw() })?;
-        let address = shared.router.allocate(&stream, |on| on.alloc_raw(size))?;
+        let address = allocate(shared, &stream)?;
         note_owner(address, device);
         Ok(pointer_to(address))
     })

@@ -6,12 +6,11 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use vmheap::{Backend, CaptureStatus, Error};
+use vmheap::{Backend, CaptureStatus, Error, Stream};
 
 use crate::arguments::answer;
-use crate::device::{SharedHeap, note_owner, vmheap_cuda_stream, with_owner};
+use crate::device::{SharedHeap, alloc_shared, vmheap_cuda_stream, with_owner};
 use crate::heap::{HEAPS, vmheap_heap};
-use crate::memory::pointer_to;
 use crate::status::vmheap_status::VMHEAP_WRONG_STATE;
 use crate::status::{Failure, run, vmheap_status};
 use crate::stream::{STREAMS, vmheap_stream};
@@ -73,18 +72,13 @@ pub unsafe extern "C" fn vmheap_device_alloc_checked(
     size: u64,
     pointer: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> vmheap_status {
-    answer(pointer, || {
-        let (shared, device) = (SharedHeap::of(stream.device)?, stream.device);
-        // SAFETY: the caller vouches for the stream.
-        let stream = shared.streams.get(unsafe { stream.into_raw() })?;
-        let address = match shared.heap.capture_status(&stream)? {
-            CaptureStatus::NotCaptured => shared.heap.on(&stream).alloc_raw(size)?,
-            CaptureStatus::Announced => shared.router.allocate(&stream, |on| on.alloc_raw(size))?,
-            CaptureStatus::Unannounced => return Err(Failure::new(VMHEAP_WRONG_STATE, UNANNOUNCED_CAPTURE)),
-        };
-        note_owner(address, device);
-        Ok(pointer_to(address))
-    })
+    let allocate = |shared: &SharedHeap, stream: &Stream| match shared.heap.capture_status(stream)? {
+        CaptureStatus::NotCaptured => Ok(shared.heap.on(stream).alloc_raw(size)?),
+        CaptureStatus::Announced => Ok(shared.router.allocate(stream, |on| on.alloc_raw(size))?),
+        CaptureStatus::Unannounced => Err(Failure::new(VMHEAP_WRONG_STATE, UNANNOUNCED_CAPTURE)),
+    };
+    // SAFETY: the caller vouches for the stream.
+    unsafe { alloc_shared(stream, pointer, allocate) }
 }
 
 /// `vmheap_device_free` after the work so far on `stream`, as in `cudaFreeAsync`. That may be another stream than

@@ -45,16 +45,28 @@ impl Access {
     }
 }
 
-/// The work that `stream` must wait for before it touches the bytes of `span`.
+/// The work that `stream` must wait for before it takes the bytes of `span`, which is not a live block.
 pub(crate) fn hazards(
     timeline: &Timeline,
     arena: &Arena,
     span: &Span,
     stream: StreamId,
 ) -> impl Iterator<Item = Mark> {
+    hazards_of_moving(timeline, arena, span, stream, Permissions::ALL)
+}
+
+/// [`hazards`], for any span that a move reads or writes.
+pub(crate) fn hazards_of_moving(
+    timeline: &Timeline,
+    arena: &Arena,
+    span: &Span,
+    stream: StreamId,
+    permissions: Permissions,
+) -> impl Iterator<Item = Mark> {
     let own = match span.state {
         State::Unreserved | State::Gap => None,
         State::Free(mark) | State::Awaiting { freed: mark, .. } => Some(mark),
+        State::Live { born, .. } if permissions.movable_blocks_are_idle => timeline.outstanding(born.stream),
         State::Live { born, .. } => Some(timeline.now(born.stream)),
     };
     let others = arena.refs(span).into_iter().flat_map(|refs| refs.marks());

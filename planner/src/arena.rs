@@ -271,9 +271,14 @@ impl Arena {
         self.refs.iter().any(|(_, refs)| refs.pins > 0)
     }
 
+    /// Whether it has a registered range in which blocks may come and go.
+    pub fn has_registered_ranges(&self) -> bool {
+        !self.registered_ranges.is_empty()
+    }
+
     /// Whether any range of it, or any block, live or freed, is registered.
     pub fn has_registrations(&self) -> bool {
-        !self.registered_ranges.is_empty() || self.refs.iter().any(|(_, refs)| refs.registrations > 0)
+        self.has_registered_ranges() || self.refs.iter().any(|(_, refs)| refs.registrations > 0)
     }
 
     pub(crate) fn has_movable_blocks(&self) -> bool {
@@ -371,7 +376,7 @@ impl Arena {
     #[inline(never)]
     pub(crate) fn take(&mut self, requested: Bytes, born: Mark, flags: BlockFlags) -> Option<SpanId> {
         let size = round_size(requested);
-        let id = self.free_spans(born.stream)?.best_fit(&self.spans, size, self.prefers_enclosed(size))?;
+        let id = self.free_spans(born.stream)?.best_fit(&self.spans, size, || self.prefers_enclosed(size))?;
         let found = self.spans[id].extent();
         if self.takes_high_end(size, found.size()) && self.spans[id].kind == Kind::Extendable {
             let high_end = Extent::at(found.start + (found.size() - size), size);

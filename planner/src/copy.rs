@@ -11,7 +11,7 @@ mod squeeze;
 
 use self::draft::Draft;
 use self::layout::Layout;
-use crate::access::{Access, hazards};
+use crate::access::{Access, hazards_of_moving};
 use crate::arena::Backing;
 use crate::context::Context;
 use crate::plan::{Plan, Route, Step};
@@ -108,7 +108,7 @@ fn spell_out(layout: &Layout, id: ArenaId, stream: StreamId, draft: &Draft) -> P
     let mut waits = Marks::default();
     let mut add_hazards = |first, extent: Extent| {
         for (_, span) in arena.spans.iter_from(first).take_while(|(_, span)| span.offset < extent.end) {
-            waits.extend(hazards(layout.space.timeline(), arena, span, stream));
+            waits.extend(hazards_of_moving(layout.space.timeline(), arena, span, stream, layout.permissions));
         }
     };
     for hole in holes() {

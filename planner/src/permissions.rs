@@ -20,6 +20,9 @@ pub struct Permissions {
     pub share: bool,
     /// An arena may ask for another range of addresses.
     pub extend: bool,
+    /// The whole device has been idle since the program last knew a movable block's address. A move then waits only
+    /// for the work that the books know of, and not for all that the block's stream has queued.
+    pub movable_blocks_are_idle: bool,
     /// The most that the driver has shown it will let the heap reserve.
     pub ceiling: Bytes,
 }
@@ -33,6 +36,7 @@ impl Permissions {
         copy: true,
         share: true,
         extend: true,
+        movable_blocks_are_idle: false,
         ceiling: Bytes::MAX,
     };
 

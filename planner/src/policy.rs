@@ -75,7 +75,9 @@ impl Policy {
     #[inline]
     pub fn note_allocation(&mut self, space: &Space, size: Bytes) {
         let resident = space.resident();
-        self.peak_resident = self.peak_resident.max(resident);
+        if resident > self.peak_resident {
+            self.peak_resident = resident;
+        }
         self.troughs.note_allocation(resident.saturating_sub(size), resident, self.peak_resident);
     }
 

@@ -88,7 +88,7 @@ fn claim_finished_span(cx: Context, request: Request) -> Option<Route> {
         return None;
     }
     let finished_fit = |owner: StreamId| {
-        let best = arena.span(arena.free_spans(owner)?.best_fit(&arena.spans, size, false)?);
+        let best = arena.span(arena.free_spans(owner)?.best_fit(&arena.spans, size, || false)?);
         (Access::to(timeline, arena, best, stream) == Some(Access::Finished)).then(|| best.extent())
     };
     // Each stream starts with the one after it, so that they do not all take from the same few.

@@ -57,6 +57,20 @@ pub struct BlockId {
     pub span: SpanId,
 }
 
+impl BlockId {
+    /// Both parts as one number, which is what events and snapshots call the block.
+    #[inline(always)]
+    pub fn number(self) -> u64 {
+        u64::from(self.arena.0) << 32 | u64::from(self.span.0)
+    }
+
+    /// The inverse of [`number`](Self::number).
+    #[inline(always)]
+    pub fn from_number(number: u64) -> Self {
+        Self { arena: ArenaId((number >> 32) as u32), span: SpanId(number as u32) }
+    }
+}
+
 /// What a freed block was.
 #[derive(Clone, Copy, Debug)]
 pub struct Freed {
@@ -302,8 +316,15 @@ impl Space {
         self.arena(block.arena).refs(self.block(block))
     }
 
-    /// The hot path: best fit among the free spans of `stream`, in an arena that is awake.
-    #[inline(always)]
+    /// The live blocks of a pool: the small arena's and then the large one's, each by address.
+    pub fn live_blocks(&self, pool: PoolId) -> impl Iterator<Item = BlockId> {
+        pool.arenas().into_iter().flat_map(|arena| {
+            let live = self.arena(arena).spans().filter(|(_, span)| matches!(span.state, State::Live { .. }));
+            live.map(move |(span, _)| BlockId { arena, span })
+        })
+    }
+
+    /// Best fit among the free spans of `stream`, in an arena that is awake.
     pub fn take(
         &mut self,
         arena: ArenaId,
@@ -311,11 +332,26 @@ impl Space {
         requested: Bytes,
         flags: BlockFlags,
     ) -> Option<BlockId> {
-        debug_assert!(!self.arena(arena).is_asleep(), "a sleeping arena serves no request");
-        let span = self.arenas[arena].take(requested, self.timeline.now(stream), flags)?;
-        self.timeline.add_user(stream);
+        self.take_and_locate(arena, stream, requested, flags).map(|(block, _)| block)
+    }
+
+    /// The hot path: [`take`](Self::take), and where the block begins.
+    #[inline(always)]
+    pub fn take_and_locate(
+        &mut self,
+        id: ArenaId,
+        stream: StreamId,
+        requested: Bytes,
+        flags: BlockFlags,
+    ) -> Option<(BlockId, Offset)> {
+        let arena = &mut self.arenas[id];
+        debug_assert!(!arena.is_asleep(), "a sleeping arena serves no request");
+        let Some(span) = arena.take(requested, self.timeline.begin_use(stream), flags) else {
+            self.timeline.remove_user(stream);
+            return None;
+        };
         self.resident += round_size(requested);
-        Some(BlockId { arena, span })
+        Some((BlockId { arena: id, span }, arena.span(span).offset))
     }
 
     /// Makes a block of bytes that `stream` has just claimed.
@@ -328,14 +364,29 @@ impl Space {
         flags: BlockFlags,
     ) -> BlockId {
         let extent = Extent::at(start, round_size(requested));
-        let span = self.arenas[arena].take_at(extent, requested, self.timeline.now(stream), flags);
-        self.timeline.add_user(stream);
+        let span = self.arenas[arena].take_at(extent, requested, self.timeline.begin_use(stream), flags);
         self.resident += extent.size();
         BlockId { arena, span }
     }
 
-    /// Frees a live block. It is reusable at once unless another stream or a graph may still use it.
+    /// The hot path of [`free`](Self::free), for a block that is reusable at once. It does nothing if anything refers to
+    /// the block, if its arena sleeps, or if its stream is not `accepted`.
     #[inline(always)]
+    pub fn free_if(&mut self, block: BlockId, accepted: impl FnOnce(StreamId) -> bool) -> Option<Freed> {
+        let arena = &mut self.arenas[block.arena];
+        let span = arena.span(block.span);
+        let State::Live { born, flags, padding, refs: None } = span.state else { return None };
+        if arena.is_asleep() || !accepted(born.stream) {
+            return None;
+        }
+        let extent = span.extent();
+        self.resident -= extent.size();
+        arena.give_back(block.span, extent.size(), flags, self.timeline.end_use(born.stream));
+        let requested = extent.size() - Bytes::from(padding);
+        Some(Freed { arena: block.arena, extent, requested, stream: born.stream, flags, awaiting: false })
+    }
+
+    /// Frees a live block. It is reusable at once unless another stream or a graph may still use it.
     pub fn free(&mut self, block: BlockId) -> Freed {
         let arena = &mut self.arenas[block.arena];
         let span = arena.span(block.span);

@@ -171,6 +171,14 @@ impl Timeline {
         self.clocks[stream.index()].users += 1;
     }
 
+    /// A block is allocated on `stream`: [`add_user`](Self::add_user) and [`now`](Self::now) in one.
+    #[inline]
+    pub(crate) fn begin_use(&mut self, stream: StreamId) -> Mark {
+        let clock = &mut self.clocks[stream.index()];
+        clock.users += 1;
+        Mark { stream, epoch: clock.open }
+    }
+
     /// A user of `stream` is freed: [`stamp`](Self::stamp) and [`remove_user`](Self::remove_user) in one.
     #[inline]
     pub(crate) fn end_use(&mut self, stream: StreamId) -> Mark {

@@ -44,12 +44,16 @@ impl Troughs {
     /// An allocation has raised the resident bytes from `before` to `after`.
     #[inline]
     pub(crate) fn note_allocation(&mut self, before: Bytes, after: Bytes, peak: Bytes) {
-        self.lowest = self.lowest.min(before);
+        if before < self.lowest {
+            self.lowest = before;
+        }
         self.allocations += 1;
         if self.allocations >= self.period_end {
             self.end_period(peak);
         }
-        self.trigger = if self.is_watching && after >= self.level { self.level } else { 0 };
+        if self.is_watching {
+            self.trigger = if after >= self.level { self.level } else { 0 };
+        }
     }
 
     #[cold]

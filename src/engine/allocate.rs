@@ -9,7 +9,8 @@ use super::fences::{DEFAULT_STREAM, Poll};
 use super::placer::{Copying, Placements, Placer, give_back, total_of};
 use super::restrictions::Urgency;
 use super::wait::{Attempt, Stop};
-use super::{Engine, Grant, Requester, State, explain, graphs, trim};
+use super::workspace::Workspace;
+use super::{Engine, Grant, Requester, State, events, explain, graphs, trim};
 use crate::compaction::{Budget, Cause};
 use crate::error::{Error, Result};
 use crate::event::EventKind;
@@ -29,9 +30,6 @@ pub(crate) fn allocate(
     call: Call,
     grants: &mut [Grant],
 ) -> Result<()> {
-    if call == Call::Batch && engine.try_take(|state| take_batch(state, requester, sizes, grants)).is_some() {
-        return Ok(());
-    }
     let mut placer = Placer::new(Budget::default());
     let mut baseline = None;
     engine.run(|state| {
@@ -57,8 +55,13 @@ pub(crate) fn allocate(
     })
 }
 
-/// The hot path for a batch.
-fn take_batch(state: &mut State, requester: Requester, sizes: &[u64], grants: &mut [Grant]) -> Option<()> {
+/// The hot path for a batch: all of it, or none.
+pub(crate) fn take_batch(
+    state: &mut State,
+    requester: Requester,
+    sizes: &[u64],
+    grants: &mut [Grant],
+) -> Option<()> {
     let (pool, stream) = state.admit_quickly(requester)?;
     if state.policy.wants_to_consolidate(&state.space) || !predictor::fits(&state.space, pool, stream, sizes)
     {
@@ -69,7 +72,7 @@ fn take_batch(state: &mut State, requester: Requester, sizes: &[u64], grants: &m
             let (block, address) = state
                 .take_admitted(pool, stream, requester.flags, size)
                 .expect("the simulation of best fit is exact");
-            *grant = Grant { block: Some(block), address };
+            *grant = Grant::new(block, address);
         }
     }
     Some(())
@@ -146,11 +149,16 @@ pub(super) fn hand_out(
     batch: Option<u64>,
 ) -> Grant {
     state.count_reusable();
-    let address = state.count_allocation(block, requested);
+    state.count_allocation(requested);
     let movable = requester.flags.contains(BlockFlags::MOVABLE);
-    state.report_block(|block| EventKind::Allocate { block, requested, movable, batch }, block, stream);
+    events::report_block(
+        state,
+        |block| EventKind::Allocate { block, requested, movable, batch },
+        block,
+        stream,
+    );
     graphs::note_allocation(state, requester.stream, block);
-    Grant { block: Some(block), address }
+    Grant::new(block, state.address_of(block))
 }
 
 /// Reserves the default pool's addresses, and maps what the configuration asks for at the start.

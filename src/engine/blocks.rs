@@ -7,11 +7,12 @@
 //! a pin makes no driver call. It stamps a clock whose fences cover the whole device, and one is recorded only when
 //! somebody wants the memory, or wants to move the block.
 
-use vmheap_planner::{BlockId, Cost, Marks, StreamId};
+use vmheap_planner::{BlockId, Cost, Mark, Marks, StreamId};
 
+use super::captures::Capture;
 use super::streams::Role;
 use super::wait::{Attempt, Wait};
-use super::{Engine, State, graphs};
+use super::{Engine, State, events, graphs};
 use crate::driver::Address;
 use crate::error::Error;
 use crate::event::EventKind;
@@ -28,7 +29,7 @@ pub(crate) fn record_stream(state: &mut State, block: BlockId, stream: &Stream) 
     graphs::note_use(state, stream, block);
     if !is_own(state, block, stream) {
         state.space.use_until_freed(block, user);
-        state.report_block(|block| EventKind::Use { block }, block, user);
+        events::report_block(state, |block| EventKind::Use { block }, block, user);
     }
     Ok(())
 }
@@ -38,7 +39,7 @@ pub(crate) fn finish_on(state: &mut State, block: BlockId, stream: &Stream) -> A
     let user = state.register(stream, Role::User)?;
     graphs::note_use(state, stream, block);
     // Listeners hear of a use before the fence that follows it.
-    state.report_block(|block| EventKind::FinishOn { block }, block, user);
+    events::report_block(state, |block| EventKind::FinishOn { block }, block, user);
     use_until_now(state, block, user);
     Ok(state.ensure_alive()?)
 }
@@ -104,7 +105,7 @@ pub(crate) fn pin(state: &mut State, block: BlockId, stream: &Stream) -> Attempt
     let order = order_after_owner(state, block, user)?;
     state.space.set_pinned(block, true);
     graphs::note_pin(state, stream, block);
-    state.report_block(|block| EventKind::Pin { block }, block, user);
+    events::report_block(state, |block| EventKind::Pin { block }, block, user);
     Ok((state.address_of(block), order))
 }
 
@@ -159,14 +160,14 @@ pub(crate) fn unpin(state: &mut State, block: BlockId, stream: &Stream) -> crate
     let user = register_for_pin(state, stream)?;
     // The stream may have joined a capture since the pin.
     graphs::note_pin(state, stream, block);
-    state.report_block(|block| EventKind::Unpin { block }, block, user);
+    events::report_block(state, |block| EventKind::Unpin { block }, block, user);
     if is_followed_by_device(state, stream) {
         use_until_device_fence(state, block, user);
     } else {
         use_until_now(state, block, user);
     }
     state.space.set_pinned(block, false);
-    state.fences.count_ended_pin();
+    state.ended_pins.add_one();
     Ok(())
 }
 
@@ -180,37 +181,72 @@ fn order_after_owner(state: &mut State, block: BlockId, user: StreamId) -> Attem
     if stream == owner || is_ordered {
         return Ok(Order::Arranged);
     }
-    let user_capture = state.captures.capture_of(stream)?.map(|capture| capture.graph());
-    let owner_capture = match owner.is_transient() {
-        true => state.captures.known_capture_of(owner),
-        false => state.captures.capture_of(owner)?,
-    };
-    let owner_capture = owner_capture.map(|capture| capture.graph());
-    let owner_may_be_gone = owner.is_transient() && owner_capture.is_none();
-    if owner_may_be_gone && !state.is_capturing() {
-        if follow_whole_device(state, &stream.clone())? == Order::HostMustWait {
-            return Ok(Order::HostMustWait);
+    let link = Link::between(state, stream, owner)?;
+    match link {
+        Link::Event | Link::EventInGraph => {
+            stream.follow(owner)?;
+            state.journal.count_events_recorded(1);
         }
-    } else if user_capture == owner_capture && !owner_may_be_gone {
-        stream.follow(owner)?;
-        state.journal.count_events_recorded(1);
-    } else if let Some(fenced) = state.fences.last_fence(born.stream).filter(|it| it.epoch >= born.epoch) {
-        // No event can cross the edge of a capture. The fence from before it began must do.
-        match user_capture {
-            Some(_) => state.wait_for(Marks::from_iter([fenced]))?,
-            None => state.fences.make_wait(user, fenced, &mut state.space, &mut state.journal)?,
+        Link::WholeDevice => {
+            if follow_whole_device(state, &stream.clone())? == Order::HostMustWait {
+                return Ok(Order::HostMustWait);
+            }
         }
-    } else if !state.space.timeline().is_finished(born) {
-        return Err(Error::CaptureOpen(
-            "share a newly allocated block between a captured stream and another",
-        )
-        .into());
+        Link::OldFence { user_is_captured } => follow_old_fence(state, born, user, user_is_captured)?,
     }
     state.journal.count_cost(Cost { stream_waits: 1, ..Cost::default() });
     // An order within a graph, or after an old fence, does nothing for the pins after the capture.
-    let followed_old_fence = owner_may_be_gone && state.is_capturing();
-    if user_capture.is_none() && owner_capture.is_none() && !followed_old_fence {
+    if matches!(link, Link::Event | Link::WholeDevice) {
         state.space.set_ordered(block, user, name);
     }
     Ok(Order::Arranged)
+}
+
+/// How a stream can be made to wait for a block's own.
+#[derive(Clone, Copy)]
+enum Link {
+    /// Neither is being captured, so it waits for a new event on the owner.
+    Event,
+    /// The same, but both are in one capture, where the event becomes an edge of the graph.
+    EventInGraph,
+    /// The owner's handle may be gone, so it waits for a new event on the whole device.
+    WholeDevice,
+    /// No event can cross the edge of a capture, or cover the whole device during one. The fence from before the capture
+    /// began must do.
+    OldFence { user_is_captured: bool },
+}
+
+impl Link {
+    fn between(state: &State, user: &Stream, owner: &Stream) -> crate::Result<Self> {
+        let user_graph = state.captures.capture_of(user)?.map(Capture::graph);
+        let owner_graph = match owner.is_transient() {
+            true => state.captures.known_capture_of(owner).map(Capture::graph),
+            false => state.captures.capture_of(owner)?.map(Capture::graph),
+        };
+        let old_fence = Self::OldFence { user_is_captured: user_graph.is_some() };
+        let owner_may_be_gone = owner.is_transient() && owner_graph.is_none();
+        if owner_may_be_gone {
+            return Ok(if state.is_capturing() { old_fence } else { Self::WholeDevice });
+        }
+        Ok(match (user_graph, owner_graph) {
+            (None, None) => Self::Event,
+            _ if user_graph == owner_graph => Self::EventInGraph,
+            _ => old_fence,
+        })
+    }
+}
+
+/// Orders `user` after the newest fence of a block's stream, which must have come after the block was `born`. A captured
+/// stream cannot wait for work outside its graph, so the host waits in its place.
+fn follow_old_fence(state: &mut State, born: Mark, user: StreamId, user_is_captured: bool) -> Attempt<()> {
+    match state.fences.last_fence(born.stream).filter(|it| it.epoch >= born.epoch) {
+        Some(fenced) if user_is_captured => state.wait_for(Marks::from_iter([fenced]))?,
+        Some(fenced) => state.fences.make_wait(user, fenced, &mut state.space, &mut state.journal)?,
+        None if state.space.timeline().is_finished(born) => {}
+        None => {
+            let what = "share a newly allocated block between a captured stream and another";
+            return Err(Error::CaptureOpen(what).into());
+        }
+    }
+    Ok(())
 }

@@ -35,7 +35,7 @@ impl SavedBlock {
 pub(crate) fn checkpoint(engine: &Engine, pool: PoolId) -> Result<Vec<SavedBlock>> {
     engine.run(|state| {
         state.pools.add_checkpoint(pool, &mut state.space);
-        let live: Vec<BlockId> = state.live_blocks(pool).collect();
+        let live: Vec<BlockId> = state.space.live_blocks(pool).collect();
         Ok(live.into_iter().map(|block| save(state, block)).collect())
     })
 }
@@ -73,7 +73,7 @@ pub(crate) fn restore(engine: &Engine, pool: PoolId, saved: &[SavedBlock]) -> Re
             placements[nth] = placed.inspect_err(|_| give_back(state, &mut placements))?;
         }
 
-        let mut grants = vec![Grant::default(); saved.len()];
+        let mut grants = vec![Grant::EMPTY; saved.len()];
         for (nth, block) in saved.iter().enumerate() {
             if let Some(placed) = placements[nth] {
                 grants[nth] =

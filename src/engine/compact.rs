@@ -12,9 +12,10 @@ use vmheap_planner::{
 
 use super::dry_run::DryRun;
 use super::fences::Poll;
-use super::placer::{Copying, Placements, Placer, Workspace, give_back, total_of};
+use super::placer::{Copying, Placements, Placer, give_back, total_of};
 use super::wait::{Attempt, Stop, Wait};
-use super::{Engine, Requester, State, predict, trim};
+use super::workspace::Workspace;
+use super::{Engine, Requester, State, events, predict, trim};
 use crate::compaction::{Budget, Cause, Compaction};
 use crate::error::Result;
 use crate::event::EventKind;
@@ -59,7 +60,7 @@ impl Baseline {
     pub(super) fn report(self, state: &mut State, cause: Cause, requested: Bytes, fits: bool) -> Compaction {
         let mut report = self.compare(state, cause, requested, fits);
         report.work.events_recorded = state.journal.call().events_recorded;
-        state.journal.report_compaction(report, state.subject(self.pool, Some(self.stream)));
+        state.journal.report_compaction(report, events::subject(state, self.pool, Some(self.stream)));
         report
     }
 }
@@ -303,5 +304,5 @@ pub(crate) fn available(engine: &Engine, requester: Requester) -> Result<Bytes> 
 /// Tells listeners that a step of the program has ended. The policy finds that out for itself.
 pub(crate) fn mark_step(engine: &Engine) {
     // The caller has no use for a failure.
-    let _ = engine.edit(|state| state.report(EventKind::Step, PoolId::DEFAULT, None));
+    let _ = engine.edit(|state| events::report(state, EventKind::Step, PoolId::DEFAULT, None));
 }

@@ -3,9 +3,9 @@
 use vmheap_planner::{ArenaId, BlockId, Bytes, Cost, Permissions, Plan, Policy, Space};
 
 use super::fences::Poll;
-use super::placer::Workspace;
 use super::restrictions::Restrictions;
 use super::wait::{Attempt, Stop, Wait};
+use super::workspace::Workspace;
 use crate::error::Result;
 
 pub(super) struct DryRun {

@@ -19,7 +19,7 @@ use vmheap_planner::{
 };
 
 use super::fences::Fences;
-use super::journal::{Journal, Subject, block_number};
+use super::journal::{Journal, Subject};
 use crate::driver::address_budget::{AddressBudget, Demand};
 use crate::driver::address_range::{AddressRanges, DeviceBytes, Reservation};
 use crate::driver::{Address, Driver, Handle, retry};
@@ -414,7 +414,7 @@ impl Execution<'_> {
             pool: self.parts.pool,
             external: matches!(span.state, State::Live { flags, .. } if flags.contains(BlockFlags::EXTERNAL)),
         };
-        let kind = EventKind::Move { block: block_number(block), from: self.range.address_of(from) };
+        let kind = EventKind::Move { block: block.number(), from: self.range.address_of(from) };
         self.parts.journal.emit(kind, subject);
     }
 }

@@ -4,8 +4,9 @@
 
 use vmheap_planner::{ALIGNMENT, Bytes, Permissions, PoolId, Request, StreamId};
 
-use super::State;
 use super::restrictions::Urgency;
+use super::workspace::Workspace;
+use super::{State, events};
 use crate::error::{DriverError, Error};
 use crate::oom::{Diagnosis, Limit, Obstacle, OutOfMemory, Remedy};
 
@@ -33,7 +34,7 @@ pub(super) fn out_of_memory(
 }
 
 fn report(state: &mut State, pool: PoolId, stream: StreamId, failure: OutOfMemory) -> Error {
-    let subject = state.subject(pool, Some(stream));
+    let subject = events::subject(state, pool, Some(stream));
     state.journal.report_failure(&failure, subject);
     Error::OutOfMemory(Box::new(failure))
 }

@@ -131,7 +131,6 @@ impl PendingFences {
 pub(super) struct CoveredWork {
     marks: Vec<Mark>,
     missed_fences: u64,
-    ended_pins: u64,
 }
 
 pub(super) struct Fences {
@@ -147,10 +146,6 @@ pub(super) struct Fences {
     /// How many fences of eager streams could not be recorded, and how many of those a wait for the device has covered.
     missed_fences: u64,
     covered_fences: u64,
-    /// How many pins have ended.
-    ended_pins: u64,
-    /// The operation that holds the lock has just waited for the device, and no pin has ended since that wait began.
-    ended_pins_are_finished: bool,
 }
 
 /// The clocks, and whose work each follows.
@@ -167,8 +162,6 @@ impl Fences {
             are_paused: false,
             missed_fences: 0,
             covered_fences: 0,
-            ended_pins: 0,
-            ended_pins_are_finished: false,
         }
     }
 
@@ -615,36 +608,14 @@ impl Fences {
                 marks.push(self.close_epoch(id, space, journal));
             }
         }
-        CoveredWork { marks, missed_fences: self.missed_fences, ended_pins: self.ended_pins }
+        CoveredWork { marks, missed_fences: self.missed_fences }
     }
 
     pub(super) fn end_device_wait(&mut self, work: CoveredWork, space: &mut Space, journal: &mut Journal) {
         self.covered_fences = self.covered_fences.max(work.missed_fences);
-        self.ended_pins_are_finished = work.ended_pins == self.ended_pins;
         for mark in work.marks {
             self.finish(mark, space, journal);
         }
-    }
-
-    pub(super) fn count_ended_pin(&mut self) {
-        self.ended_pins += 1;
-    }
-
-    /// Whether a move can do without its wait for the open epoch of a block's stream.
-    ///
-    /// That matters where the driver has no fence for the stream, as for the whole device before CUDA 12.5. A wait on
-    /// the host never finishes the open epoch. But a stream reaches a movable block only through a pin, so if the device
-    /// has been idle since the last pin ended, nothing in that epoch uses the block.
-    pub(super) fn has_no_work_on_movable_blocks(&self, id: StreamId, timeline: &Timeline) -> bool {
-        if timeline.outstanding(id).is_some() {
-            return false;
-        }
-        self.ended_pins_are_finished && self.is_covered_by_device_wait(id)
-    }
-
-    /// Call it before letting go of the lock.
-    pub(super) fn forget_idle_device(&mut self) {
-        self.ended_pins_are_finished = false;
     }
 }
 

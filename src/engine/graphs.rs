@@ -11,7 +11,7 @@ use super::fences::Poll;
 use super::streams::Role;
 use super::trim::{self, Pools};
 use super::wait::Wait;
-use super::{Engine, Requester, State};
+use super::{Engine, Requester, State, events};
 use crate::error::{Error, Result};
 use crate::event::EventKind;
 use crate::stream::Stream;
@@ -37,7 +37,7 @@ pub(crate) fn begin_capture(engine: &Engine, pool: PoolId, stream: &Stream) -> R
         let graph = state.next_number();
         state.captures.begin(graph, pool, stream);
         state.pools.add_graph(pool, &mut state.space);
-        state.report(EventKind::BeginCapture { graph }, pool, Some(id));
+        events::report(state, EventKind::BeginCapture { graph }, pool, Some(id));
         Ok(graph)
     })
 }
@@ -57,7 +57,7 @@ fn should_trim_first(state: &State, stream: &Stream) -> Result<bool> {
 pub(crate) fn join(state: &mut State, graph: GraphId, stream: &Stream) -> Result<()> {
     let id = state.register(stream, Role::Owner)?;
     if let Some(pool) = state.captures.join(graph, stream) {
-        state.report(EventKind::JoinCapture { graph }, pool, Some(id));
+        events::report(state, EventKind::JoinCapture { graph }, pool, Some(id));
     }
     Ok(())
 }
@@ -80,7 +80,7 @@ pub(crate) fn is_announced(state: &State, stream: &Stream) -> Result<bool> {
 pub(crate) fn end_capture(engine: &Engine, graph: GraphId) {
     let _ = engine.conclude(|state| {
         let pool = state.captures.end(graph);
-        state.report(EventKind::EndCapture { graph }, pool, None);
+        events::report(state, EventKind::EndCapture { graph }, pool, None);
         Ok(())
     });
     // PyTorch may end a capture before the driver does, so under its rules the next miss catches up.
@@ -96,7 +96,7 @@ pub(crate) fn end_capture(engine: &Engine, graph: GraphId) {
 pub(crate) fn drop_graph(engine: &Engine, graph: GraphId) {
     let _ = engine.conclude(|state| {
         let pool = state.captures.drop_graph(graph);
-        state.report(EventKind::DropGraph { graph }, pool, None);
+        events::report(state, EventKind::DropGraph { graph }, pool, None);
         Ok(())
     });
     if !engine.config.pytorch_semantics {
@@ -109,7 +109,7 @@ pub(crate) fn keep(state: &mut State, graph: GraphId, block: BlockId) {
     if state.captures.keep(graph, block, &mut state.space)
         && let Some(born) = state.space.born(block)
     {
-        state.report_block(|block| EventKind::Keep { block, graph }, block, born.stream);
+        events::report_block(state, |block| EventKind::Keep { block, graph }, block, born.stream);
     }
 }
 

@@ -5,7 +5,6 @@ use vmheap_planner::{
 };
 
 use super::State;
-use super::journal::block_number;
 use crate::breakdown::Breakdown;
 use crate::error::{Error, Result};
 use crate::snapshot::{self, ArenaSnapshot, Snapshot, Span};
@@ -79,7 +78,7 @@ fn add_snapshots_of(state: &State, id: ArenaId, snapshots: &mut Vec<ArenaSnapsho
             SpanState::Awaiting { freed, .. } => (snapshot::SpanState::Awaiting, Some(freed)),
             SpanState::Live { born, flags, padding, .. } => {
                 let live = snapshot::SpanState::Live {
-                    block: block_number(BlockId { arena: id, span: span_id }),
+                    block: BlockId { arena: id, span: span_id }.number(),
                     requested: span.size - u64::from(padding),
                     movable: flags.contains(BlockFlags::MOVABLE),
                 };

@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use vmheap_planner::{ArenaId, BlockId, Bytes, Cost, Prices, Space};
+use vmheap_planner::{ArenaId, Bytes, Cost, Prices, Space};
 
 use self::stalls::{Delay, Stall, Stalls};
 use super::counters::Counters;
@@ -38,11 +38,6 @@ pub(super) struct Subject {
     pub(super) stream: Option<u64>,
     pub(super) pool: u64,
     pub(super) external: bool,
-}
-
-/// What events and snapshots call a block.
-pub(super) fn block_number(block: BlockId) -> u64 {
-    u64::from(block.arena.0) << 32 | u64::from(block.span.0)
 }
 
 /// What one call has done. It is kept apart from the heap's totals, since other calls run while it waits.

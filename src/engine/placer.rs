@@ -5,45 +5,26 @@
 //!
 //! It works on a [`Workspace`]: the heap itself, or a dry run on a copy of the books. So `plan` reports exactly what
 //! `compact_for` would do.
-//!
-//! # When the device is fuller than the capacity says
-//!
-//! Other processes, and the driver itself, hold memory too. So before the heap grows it asks what is free:
-//!
-//! - If growing would leave the driver next to nothing, the heap remaps instead where it can. The driver needs memory
-//!   for page tables, and to load kernels.
-//! - If there is not enough at all, the heap plans under that ceiling. A request that cannot fit is then refused
-//!   without first taking all that the device has.
-//!
-//! The driver may still refuse. If it refuses a chunk, what the heap holds becomes the ceiling. If it refuses anything
-//! else, such as a mapping, the heap unmaps its stale slots and tries again, and then gives back more and more chunks.
-
-use std::time::Instant;
 
 use smallvec::{SmallVec, smallvec};
 use vmheap_planner::{
-    ArenaId, BlockFlags, BlockId, Bytes, Cost, Permissions, Plan, Planner, Policy, PoolId, Request, Route,
-    Space, Step, StreamId, round_size,
+    ArenaId, BlockFlags, BlockId, Bytes, Permissions, Plan, PoolId, Request, Route, Space, Step, StreamId,
+    round_size,
 };
 
+use super::device_limits::DeviceLimits;
 use super::fences::Poll;
-use super::journal::Journal;
-use super::restrictions::{Restrictions, Urgency};
+use super::rescue::Rescue;
+use super::restrictions::Urgency;
 use super::state::{Requester, State};
-use super::trim;
 use super::wait::{Attempt, Stop, Wait};
+use super::workspace::Workspace;
 use crate::compaction::Budget;
 use crate::error::{Error, Result};
 
 /// A lone thread needs a few rounds for each arena that gives up chunks. This many more are for when other threads take
 /// what it has waited for, time after time.
 const SPARE_ROUNDS: usize = 256;
-/// The share of the capacity that the heap would rather leave to the driver, and the most that this comes to.
-const DRIVER_SHARE: Bytes = 256;
-const MOST_FOR_DRIVER: Bytes = 256 << 20;
-/// How often one call tries again when the driver has no memory for something other than a chunk. Each time it gives
-/// back twice as many chunks, so in all that is a thousand.
-const MOST_RETRIES: u32 = 11;
 
 /// Where each request of a batch has been placed. `None` for one that is empty, or not yet placed.
 pub(super) type Placements = SmallVec<[Option<BlockId>; 8]>;
@@ -51,114 +32,6 @@ pub(super) type Placements = SmallVec<[Option<BlockId>; 8]>;
 /// The rounded total of a batch.
 pub(super) fn total_of(sizes: &[u64]) -> Bytes {
     sizes.iter().fold(0, |total: Bytes, &size| total.saturating_add(round_size(size)))
-}
-
-/// What the slow path needs of the heap.
-pub(super) trait Workspace {
-    fn space(&self) -> &Space;
-
-    fn space_mut(&mut self) -> &mut Space;
-
-    fn policy(&self) -> &Policy;
-
-    fn restrictions(&self) -> Restrictions;
-
-    /// The driver work of this call so far.
-    fn spent(&self) -> Cost;
-
-    /// Frees a block that was placed and never handed out.
-    fn give_back(&mut self, block: BlockId);
-
-    /// Returns whether any work was seen to have finished.
-    fn poll(&mut self, how: Poll) -> Result<bool>;
-
-    /// Carries out a plan that is meant to leave `room` free bytes in a row.
-    fn execute(&mut self, plan: &Plan, permissions: Permissions, room: Bytes) -> Attempt<()>;
-
-    /// Gives an arena a range of at least `slots` slots. Returns whether there were addresses for it.
-    fn extend(&mut self, arena: ArenaId, slots: u32, permissions: Permissions) -> Result<bool>;
-
-    /// How much more the device has, if it has a limit of its own. It is not less than `wanted` if that much can be had.
-    fn room_on_device(&self, wanted: Bytes) -> Result<Option<Bytes>>;
-
-    /// Makes room for the driver's own needs: unmaps stale slots, and releases free chunks down to `permissions.ceiling`.
-    fn relieve_driver(&mut self, permissions: Permissions) -> Attempt<()>;
-
-    /// Where the heap's metrics are kept. A dry run has none.
-    fn journal(&mut self) -> Option<&mut Journal> {
-        None
-    }
-}
-
-impl Workspace for State {
-    fn space(&self) -> &Space {
-        &self.space
-    }
-
-    fn space_mut(&mut self) -> &mut Space {
-        &mut self.space
-    }
-
-    fn policy(&self) -> &Policy {
-        &self.policy
-    }
-
-    fn restrictions(&self) -> Restrictions {
-        State::restrictions(self)
-    }
-
-    fn spent(&self) -> Cost {
-        self.journal.call().cost
-    }
-
-    fn give_back(&mut self, block: BlockId) {
-        let freed = self.space.free(block);
-        self.note_stamp(freed.stream);
-    }
-
-    fn poll(&mut self, how: Poll) -> Result<bool> {
-        State::poll(self, how)
-    }
-
-    fn execute(&mut self, plan: &Plan, permissions: Permissions, room: Bytes) -> Attempt<()> {
-        State::execute(self, plan, permissions, room)
-    }
-
-    fn extend(&mut self, arena: ArenaId, slots: u32, permissions: Permissions) -> Result<bool> {
-        State::extend(self, arena, slots, permissions)
-    }
-
-    fn room_on_device(&self, wanted: Bytes) -> Result<Option<Bytes>> {
-        if self.is_capturing() {
-            return Ok(None);
-        }
-        match self.executor.free_on_device()? {
-            Some(free) if free < wanted && self.executor.driver_would_grant(wanted)? => Ok(Some(wanted)),
-            free => Ok(free),
-        }
-    }
-
-    fn relieve_driver(&mut self, permissions: Permissions) -> Attempt<()> {
-        trim::relieve_driver(self, permissions)
-    }
-
-    fn journal(&mut self) -> Option<&mut Journal> {
-        Some(&mut self.journal)
-    }
-}
-
-/// What one call has learnt about the device's memory.
-#[derive(Clone, Copy, Debug)]
-struct DeviceLimits {
-    /// The most that the heap can reserve.
-    ceiling: Bytes,
-    /// The most that it can reserve and still leave the driver its share.
-    comfortable_ceiling: Bytes,
-    /// How often the driver has had no memory for something other than a chunk.
-    retries: u32,
-    driver_needs_relief: bool,
-    /// The process has no addresses for another range.
-    lacks_addresses: bool,
 }
 
 /// Finds room for the requests of one call.
@@ -172,8 +45,9 @@ pub(super) struct Placer {
     budget: Budget,
     urgency: Urgency,
     has_emptied_other_pools: bool,
-    /// It has moved memory for a request that growing could not have served.
-    is_rescue: bool,
+    /// The process has no addresses for another range.
+    lacks_addresses: bool,
+    rescue: Rescue,
     limits: DeviceLimits,
     waits: usize,
 }
@@ -189,14 +63,9 @@ impl Placer {
             budget,
             urgency: Urgency::Routine,
             has_emptied_other_pools: false,
-            is_rescue: false,
-            limits: DeviceLimits {
-                ceiling: Bytes::MAX,
-                comfortable_ceiling: Bytes::MAX,
-                retries: 0,
-                driver_needs_relief: false,
-                lacks_addresses: false,
-            },
+            lacks_addresses: false,
+            rescue: Rescue::default(),
+            limits: DeviceLimits::UNKNOWN,
             waits: 0,
         }
     }
@@ -227,15 +96,15 @@ impl Placer {
         let may = workspace.restrictions().permissions(workspace.space(), self.pool, urgency);
         Permissions {
             copy: may.copy && self.can_own_moved_blocks,
-            extend: !self.limits.lacks_addresses,
-            ceiling: self.limits.ceiling,
+            extend: !self.lacks_addresses,
+            ceiling: self.limits.ceiling(),
             ..may
         }
     }
 
     /// Whether this call has found less on the device than it wanted and the driver's share.
     pub(super) fn found_device_nearly_full(&self) -> bool {
-        self.limits.comfortable_ceiling.min(self.limits.ceiling) < Bytes::MAX
+        self.limits.is_nearly_full()
     }
 
     pub(super) fn is_within_budget(&self, workspace: &impl Workspace, plan: &Plan) -> bool {
@@ -276,11 +145,7 @@ impl Placer {
             give_back(workspace, &mut placements);
         }
         if is_placed? {
-            if std::mem::take(&mut self.is_rescue)
-                && let Some(journal) = workspace.journal()
-            {
-                journal.count_rescue();
-            }
+            self.rescue.note_success(workspace);
             return Ok(Some(placements));
         }
         if self.urgency == Urgency::Routine && workspace.restrictions().last_resort_allows_more() {
@@ -330,7 +195,7 @@ impl Placer {
         sizes: &[u64],
         placements: &mut Placements,
     ) -> Attempt<bool> {
-        let planner = Planner::new(workspace.space(), workspace.policy(), self.permissions(workspace));
+        let planner = workspace.planner(self.permissions(workspace));
         if total_of(sizes) > planner.upper_bound(self.pool) {
             return Ok(false);
         }
@@ -339,8 +204,8 @@ impl Placer {
         let (reserved, granularity) = (space.reserved(), space.rules().small_chunk);
         let least_growth = total_of(sizes).saturating_sub(reserved - space.resident());
         if sizes.len() > 1 && least_growth > 0 {
-            self.ask_device(workspace, least_growth.next_multiple_of(granularity))?;
-            if reserved + least_growth > self.limits.ceiling {
+            self.limits.ask_device(workspace, least_growth.next_multiple_of(granularity))?;
+            if reserved + least_growth > self.limits.ceiling() {
                 return Ok(false);
             }
         }
@@ -369,9 +234,7 @@ impl Placer {
         placements: &mut Placements,
     ) -> Attempt<bool> {
         let arena = self.pool.large();
-        if !Planner::new(workspace.space(), workspace.policy(), self.permissions(workspace))
-            .may_copy_in(arena)
-        {
+        if !workspace.planner(self.permissions(workspace)).may_copy_in(arena) {
             return Ok(false);
         }
         loop {
@@ -451,7 +314,7 @@ impl Placer {
             }
             let mut permissions = self.permissions(workspace);
             permissions.copy &= copying == Copying::IfNeeded;
-            if self.limits.driver_needs_relief && !self.relieve_driver(workspace, permissions)? {
+            if !self.limits.relieve_driver(workspace, permissions)? {
                 break;
             }
             let route = self.choose_route(workspace, request, permissions);
@@ -470,13 +333,13 @@ impl Placer {
                         if !self.is_within_budget(workspace, plan) {
                             return Ok(None);
                         }
-                        self.note_if_rescue(workspace, request, plan);
+                        self.rescue.note_plan(workspace, request, plan, self.limits.ceiling());
                         workspace.execute(plan, permissions, 0)?;
                     }
                     continue;
                 }
                 Route::Extend { arena, slots } => {
-                    self.limits.lacks_addresses = !workspace.extend(arena, slots, permissions)?;
+                    self.lacks_addresses = !workspace.extend(arena, slots, permissions)?;
                     continue;
                 }
                 Route::HostWait(marks) => return Err(Wait::Work(marks).into()),
@@ -488,17 +351,17 @@ impl Placer {
             let growth = growth_in(&plan, workspace.space());
             if growth > 0
                 && !std::mem::replace(&mut has_asked_device, true)
-                && !self.ask_device(workspace, growth)?
+                && !self.limits.ask_device(workspace, growth)?
             {
                 continue;
             }
-            self.note_if_rescue(workspace, request, &plan);
+            self.rescue.note_plan(workspace, request, &plan, self.limits.ceiling());
             let reserved_before = workspace.space().reserved();
             match workspace.execute(&plan, permissions, room) {
                 Ok(()) if room > 0 => return Ok(Some(plan.arena)),
                 Ok(()) => {}
                 Err(Stop::Failed(Error::Driver(error))) if error.is_out_of_memory() => {
-                    self.note_refusal(workspace.space(), reserved_before + growth);
+                    self.limits.note_refusal(workspace.space(), reserved_before + growth);
                 }
                 Err(stop) => return Err(stop),
             }
@@ -508,11 +371,10 @@ impl Placer {
 
     /// The planner's route, within the comfortable ceiling if a single plan can keep to that.
     fn choose_route(&self, workspace: &impl Workspace, request: Request, permissions: Permissions) -> Route {
-        let route =
-            |permissions| Planner::new(workspace.space(), workspace.policy(), permissions).route(request);
-        if self.limits.comfortable_ceiling < permissions.ceiling {
+        let route = |permissions| workspace.planner(permissions).route(request);
+        if self.limits.comfortable_ceiling() < permissions.ceiling {
             let modest = Permissions {
-                ceiling: self.limits.comfortable_ceiling,
+                ceiling: self.limits.comfortable_ceiling(),
                 wait: false,
                 copy: false,
                 ..permissions
@@ -525,85 +387,6 @@ impl Placer {
         }
         route(permissions)
     }
-
-    /// For the metrics: notes whether `plan`, which is about to run, moves memory because growing cannot serve `request`.
-    /// It goes by the driver's last answer about free memory, since counting must not cost a driver call.
-    fn note_if_rescue(&mut self, workspace: &mut impl Workspace, request: Request, plan: &Plan) {
-        let moves_memory = |step: &Step| matches!(step, Step::Vacate(_) | Step::Move(_) | Step::Shift { .. });
-        if self.is_rescue || !plan.steps.iter().any(moves_memory) {
-            return;
-        }
-        let Some(journal) = workspace.journal() else { return };
-        let ceiling = journal.device_ceiling().min(self.limits.ceiling);
-        let (space, arena) = (workspace.space(), workspace.space().arena(request.arena));
-        let room = ceiling.min(space.rules().capacity).saturating_sub(space.reserved());
-        self.is_rescue = if room >= request.size.next_multiple_of(arena.chunk_size()) {
-            false
-        } else if room < arena.chunk_size() && !space.is_shared() {
-            true
-        } else {
-            // A free span at the edge of the mapped memory, or another stream's, may make up the rest.
-            let growing =
-                Permissions { ceiling, remap: false, unmap: false, copy: false, ..Permissions::ALL };
-            Planner::new(space, workspace.policy(), growing).shortfall(request) != Some(0)
-        };
-    }
-
-    /// Returns whether the heap can grow by `growth` in comfort. If not, the limits are lower now.
-    fn ask_device(&mut self, workspace: &mut impl Workspace, growth: Bytes) -> Result<bool> {
-        let asked_at = Instant::now();
-        let Some(room) = workspace.room_on_device(growth)? else { return Ok(true) };
-        let ceiling = workspace.space().reserved().saturating_add(room);
-        if let Some(journal) = workspace.journal() {
-            journal.count_driver_time(asked_at.elapsed());
-            journal.note_device_ceiling(ceiling);
-        }
-        let space = workspace.space();
-        let comfortable_room = room.saturating_sub(drivers_share(space));
-        if growth <= comfortable_room {
-            return Ok(true);
-        }
-        self.limits.comfortable_ceiling = space.reserved() + comfortable_room;
-        if growth > room {
-            self.limits.ceiling = self.limits.ceiling.min(ceiling);
-        }
-        Ok(false)
-    }
-
-    /// The driver has run out of memory in a plan that would have left the heap with `planned` bytes reserved.
-    fn note_refusal(&mut self, space: &Space, planned: Bytes) {
-        let limits = &mut self.limits;
-        if space.reserved() < planned {
-            // It refused a chunk. Those that it did create are spare, and the next plan uses them.
-            limits.ceiling = space.reserved();
-            return;
-        }
-        limits.retries += 1;
-        limits.driver_needs_relief = true;
-        if limits.retries > 1 {
-            let to_give_back = space.rules().large_chunk << (limits.retries - 2);
-            limits.ceiling = limits.ceiling.min(space.reserved()).saturating_sub(to_give_back);
-        }
-    }
-
-    /// Returns whether it is worth trying again.
-    fn relieve_driver(&mut self, workspace: &mut impl Workspace, permissions: Permissions) -> Attempt<bool> {
-        if self.limits.retries > MOST_RETRIES || (self.limits.retries > 1 && !permissions.unmap) {
-            return Ok(false);
-        }
-        // The first time, nothing is given back and nothing is waited for.
-        workspace.relieve_driver(Permissions {
-            wait: permissions.wait && self.limits.retries > 1,
-            ..permissions
-        })?;
-        self.limits.driver_needs_relief = false;
-        Ok(true)
-    }
-}
-
-/// The memory that the heap would rather leave free on the device.
-pub(super) fn drivers_share(space: &Space) -> Bytes {
-    (space.rules().capacity / DRIVER_SHARE).min(MOST_FOR_DRIVER)
 }
 
 /// The bytes in the chunks that a plan creates.

@@ -28,7 +28,9 @@ use crate::error::{Error, Result};
 #[derive(Debug, Default)]
 pub(super) struct Contents(pub(super) Vec<(DeviceBytes, Vec<u8>)>);
 
+/// The explicit tag spares each free the decoding of one that is packed into `Contents`.
 #[derive(Debug)]
+#[repr(u8)]
 pub(super) enum PoolState {
     Awake,
     /// On its way to sleep. It serves no request, and is giving back the chunks that it can do without.
@@ -55,14 +57,13 @@ struct Pool {
     state: PoolState,
     graphs: u32,
     checkpoints: u32,
-    registered_ranges: u32,
     /// The live blocks that its checkpoints have saved.
     saved: HashMap<BlockId, SavedId>,
 }
 
 impl Pool {
     fn new(id: u64, state: PoolState) -> Self {
-        Self { id, state, graphs: 0, checkpoints: 0, registered_ranges: 0, saved: HashMap::default() }
+        Self { id, state, graphs: 0, checkpoints: 0, saved: HashMap::default() }
     }
 }
 
@@ -199,9 +200,10 @@ impl Pools {
 
 /// Freezing.
 impl Pools {
-    fn must_be_frozen(&self, id: PoolId) -> bool {
+    fn must_be_frozen(&self, id: PoolId, space: &Space) -> bool {
         let (pool, is_private) = (&self.pools[id.index()], id != PoolId::DEFAULT);
-        let has_registered_ranges = pool.registered_ranges > 0;
+        let has_registered_ranges =
+            id.arenas().iter().any(|&arena| space.arena(arena).has_registered_ranges());
         let by_state = match pool.state {
             PoolState::Awake | PoolState::Draining => self.freezes_all && is_private,
             PoolState::Saving | PoolState::Asleep(_) | PoolState::Waking => true,
@@ -211,7 +213,7 @@ impl Pools {
     }
 
     fn update_frozen(&self, pool: PoolId, space: &mut Space) {
-        space.set_frozen(pool, self.must_be_frozen(pool));
+        space.set_frozen(pool, self.must_be_frozen(pool, space));
     }
 
     /// Freezes every pool that has a handle, but for the default one, or stops doing so.
@@ -236,14 +238,12 @@ impl Pools {
 
     /// Counts one more, or one fewer, registered range that is not within one block.
     pub(super) fn set_range_registered(
-        &mut self,
+        &self,
         id: ArenaId,
         range: Extent,
         registered: bool,
         space: &mut Space,
     ) {
-        let count = &mut self.pools[id.pool().index()].registered_ranges;
-        *count = if registered { *count + 1 } else { *count - 1 };
         space.set_range_registered(id, range, registered);
         self.update_frozen(id.pool(), space);
     }

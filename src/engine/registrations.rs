@@ -182,6 +182,8 @@ fn span_around(state: &State, address: Address) -> Option<(BlockId, Offset)> {
 
 pub(crate) fn withdraw(state: &mut State, registered: &Registered) {
     registered.scope.set_registered(state, false);
+    // Like a pin, it has told the program a movable block's address.
+    state.ended_pins.add_one();
     state.count_reusable();
 }
 

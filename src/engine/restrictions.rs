@@ -24,12 +24,18 @@ pub(super) struct Restrictions {
     /// Under those rules a graph does not say which memory it uses, and may go on using a block that has been freed.
     /// PyTorch keeps such memory mapped and private to its stream until it empties its cache, so the heap does too.
     pub(super) graphs_may_use_free_memory: bool,
+    /// See [`EndedPins`](super::ended_pins::EndedPins).
+    pub(super) movable_blocks_are_idle: bool,
 }
 
 impl Restrictions {
     /// What a plan for `pool` may do.
     pub(super) fn permissions(self, space: &Space, pool: PoolId, urgency: Urgency) -> Permissions {
-        let mut may = Permissions { copy: !self.forbids_copying, ..Permissions::ALL };
+        let mut may = Permissions {
+            copy: !self.forbids_copying,
+            movable_blocks_are_idle: self.movable_blocks_are_idle,
+            ..Permissions::ALL
+        };
         if self.pytorch_semantics && space.arena(pool.large()).is_frozen() {
             may.share = false;
         }

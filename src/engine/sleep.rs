@@ -13,7 +13,8 @@ use super::fences::{DEFAULT_STREAM, Poll};
 use super::pools::{Contents, PoolState};
 use super::restrictions::Urgency;
 use super::wait::{Attempt, Wait};
-use super::{Engine, State, explain, trim};
+use super::workspace::Workspace;
+use super::{Engine, State, events, explain, raw, trim};
 use crate::device::Backend;
 use crate::driver::address_range::DeviceBytes;
 use crate::error::{Error, Result};
@@ -63,7 +64,7 @@ pub(crate) fn sleep(engine: &Engine, pool: PoolId, saves_contents: bool) -> Resu
         let contents =
             contents.inspect_err(|_| _ = state.pools.set_state(pool, PoolState::Awake, &mut state.space))?;
         state.pools.set_state(pool, PoolState::Asleep(contents), &mut state.space);
-        state.report(EventKind::Sleep, pool, None);
+        events::report(state, EventKind::Sleep, pool, None);
         take_off_device(state, pool)
     })
 }
@@ -105,7 +106,7 @@ fn drain(engine: &Engine, pool: PoolId) -> Result<Vec<DeviceBytes>> {
 fn uses_by_peers(state: &State, pool: PoolId) -> Marks {
     let timeline = state.space.timeline();
     let mut marks = timeline.all_outstanding();
-    for refs in state.live_blocks(pool).filter_map(|block| state.space.refs(block)) {
+    for refs in state.space.live_blocks(pool).filter_map(|block| state.space.refs(block)) {
         for it in &refs.uses {
             if it.until_freed && !state.fences.is_local(state.fences.stream(it.stream)) {
                 marks.add(timeline.now(it.stream));
@@ -157,7 +158,7 @@ fn set_asleep(state: &mut State, pool: PoolId, is_asleep: bool) {
     for arena in pool.arenas() {
         state.space.set_asleep(arena, is_asleep);
     }
-    for block in state.raw_blocks_of(pool) {
+    for block in raw::in_pool(state, pool) {
         match is_asleep {
             true => state.raw_blocks.count_out(block.requested),
             false => state.raw_blocks.count_in(block.requested, 0),
@@ -199,7 +200,7 @@ pub(crate) fn wake(engine: &Engine, pool: PoolId) -> Result<()> {
         if woken.is_ok() {
             set_asleep(state, pool, false);
             state.pools.set_state(pool, PoolState::Awake, &mut state.space);
-            state.report(EventKind::Wake, pool, None);
+            events::report(state, EventKind::Wake, pool, None);
         } else {
             let contents = unused_contents.take().unwrap_or_default();
             state.pools.set_state(pool, PoolState::Asleep(contents), &mut state.space);

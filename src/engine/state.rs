@@ -7,33 +7,32 @@
 //! - Every block that has stopped awaiting has been counted as reusable.
 //! - What [`State::refresh`] derives is up to date.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 use vmheap_planner::{
-    ArenaId, BlockFlags, BlockId, Bytes, Freed, Marks, Permissions, Plan, Planner, Policy, PoolId, Space,
-    State as SpanState, Step, StreamId, round_size,
+    ArenaId, BlockFlags, BlockId, Bytes, Freed, Marks, Permissions, Plan, Policy, PoolId, Space, Step,
+    StreamId, round_size,
 };
 
 use super::captures::{Captures, DroppedGraphs};
 use super::compact::PreparedBatch;
 use super::counters::Counters;
+use super::ended_pins::EndedPins;
 use super::executor::{Executor, Parts};
 use super::fences::{DEFAULT_STREAM, Fences, Poll};
-use super::journal::{Journal, Subject, block_number};
+use super::journal::Journal;
 use super::pools::Pools;
 use super::raw_blocks::RawBlocks;
 use super::registrations::Exports;
 use super::restrictions::{Restrictions, Urgency};
 use super::streams::{Role, Streams};
 use super::wait::{Attempt, Wait};
-use super::{explain, graphs, trim};
+use super::{events, explain, graphs, trim};
 use crate::config::Config;
 use crate::driver::{Address, Driver};
 use crate::error::{DriverError, Error, Result};
 use crate::event::EventKind;
-use crate::raw::RawBlock;
 use crate::stream::Stream;
 
 /// Who asks for memory, and what for.
@@ -46,10 +45,27 @@ pub(crate) struct Requester<'a> {
 }
 
 /// A block that has been handed out. An empty one is not in the books.
-#[derive(Clone, Copy, Debug, Default)]
+///
+/// It is two plain words, so that it passes in registers. With an `Option<BlockId>` it would be stored in pieces and
+/// loaded whole, which stalls the processor at every allocation.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Grant {
-    pub(crate) block: Option<BlockId>,
+    block_number: u64,
     pub(crate) address: Address,
+}
+
+impl Grant {
+    pub(crate) const EMPTY: Self = Self { block_number: u64::MAX, address: 0 };
+
+    #[inline(always)]
+    pub(super) fn new(block: BlockId, address: Address) -> Self {
+        Self { block_number: block.number(), address }
+    }
+
+    #[inline(always)]
+    pub(crate) fn block(self) -> Option<BlockId> {
+        (self.block_number != Self::EMPTY.block_number).then(|| BlockId::from_number(self.block_number))
+    }
 }
 
 #[derive(Debug)]
@@ -66,6 +82,7 @@ pub(crate) struct State {
     pub(super) policy: Policy,
     pub(super) streams: Streams,
     pub(super) fences: Fences,
+    pub(super) ended_pins: EndedPins,
     pub(super) captures: Captures,
     pub(super) pools: Pools,
     pub(super) executor: Executor,
@@ -107,6 +124,7 @@ impl State {
             fences,
             space,
             policy: Policy::new(config.slack_ratio),
+            ended_pins: EndedPins::default(),
             captures: Captures::default(),
             pools: Pools::new(),
             executor: Executor::new(driver.clone(), rules.capacity),
@@ -145,7 +163,7 @@ impl State {
     /// Restores what must be true when the lock is free, after an attempt at an operation.
     pub(super) fn end_attempt<T>(&mut self, result: Result<T>) -> Result<T> {
         self.requester_is_captured = false;
-        self.fences.forget_idle_device();
+        self.ended_pins.forget_idle_device();
         self.count_reusable();
         let result = match result {
             Err(Error::Driver(error)) if error.is_out_of_memory() => {
@@ -164,6 +182,7 @@ impl State {
             forbids_copying: !self.config.enable_compact || self.no_compact_guards > 0,
             pytorch_semantics: self.config.pytorch_semantics,
             graphs_may_use_free_memory: self.config.pytorch_semantics && has_graphs,
+            movable_blocks_are_idle: self.ended_pins.have_finished(),
         }
     }
 
@@ -173,10 +192,6 @@ impl State {
 
     pub(super) fn permissions(&self, pool: PoolId, urgency: Urgency) -> Permissions {
         self.restrictions().permissions(&self.space, pool, urgency)
-    }
-
-    pub(super) fn planner(&self, permissions: Permissions) -> Planner<'_> {
-        Planner::new(&self.space, &self.policy, permissions)
     }
 
     pub(super) fn next_number(&mut self) -> u64 {
@@ -275,8 +290,10 @@ impl State {
         flags: BlockFlags,
         requested: Bytes,
     ) -> Option<(BlockId, Address)> {
-        let block = self.space.take(self.space.arena_for(pool, requested), stream, requested, flags)?;
-        Some((block, self.count_allocation(block, requested)))
+        let arena = self.space.arena_for(pool, requested);
+        let (block, offset) = self.space.take_and_locate(arena, stream, requested, flags)?;
+        self.count_allocation(requested);
+        Some((block, self.executor.address_of(arena, offset)))
     }
 
     /// The requester's pool and stream, if finding them is all that [`admit`](Self::admit) would do.
@@ -293,13 +310,12 @@ impl State {
         Some((pool, self.streams.try_switch_to(requester.stream, &self.fences, &self.space)?))
     }
 
-    /// Counts a placed block as the caller's, and returns its address.
+    /// Counts a placed block as the caller's.
     #[inline(always)]
-    pub(super) fn count_allocation(&mut self, block: BlockId, requested: Bytes) -> Address {
+    pub(super) fn count_allocation(&mut self, requested: Bytes) {
         let size = round_size(requested);
         self.policy.note_allocation(&self.space, size);
         self.journal.counters().allocate(requested, size);
-        self.address_of(block)
     }
 
     #[inline(always)]
@@ -311,34 +327,36 @@ impl State {
     /// Returns its requested size.
     #[inline(always)]
     pub(crate) fn free(&mut self, block: BlockId) -> Bytes {
-        if !self.is_plain {
-            return self.free_and_report(block);
+        match self.try_free(block) {
+            Some(requested) => requested,
+            None => self.free_and_report(block),
         }
-        let freed = self.space.free(block);
-        self.journal.counters().free(freed.requested, freed.extent.size());
-        let is_done = !freed.awaiting
-            && self.fences.stamps_need_no_follow_up(freed.stream)
-            && self.pools.frees_need_no_follow_up(block.arena.pool());
-        if is_done {
-            self.journal.counters().make_reusable(freed.extent.size());
-        } else {
-            self.follow_up_free(block, freed);
-        }
-        freed.requested
     }
 
-    #[cold]
-    fn free_and_report(&mut self, block: BlockId) -> Bytes {
+    /// The hot path of [`free`](Self::free). It does nothing unless the books and the counters are all that must change.
+    #[inline(always)]
+    pub(super) fn try_free(&mut self, block: BlockId) -> Option<Bytes> {
+        if !self.is_plain || !self.pools.frees_need_no_follow_up(block.arena.pool()) {
+            return None;
+        }
+        let freed = self.space.free_if(block, |stream| self.fences.stamps_need_no_follow_up(stream))?;
+        let counters = self.journal.counters();
+        counters.free(freed.requested, freed.extent.size());
+        counters.make_reusable(freed.extent.size());
+        Some(freed.requested)
+    }
+
+    /// [`free`](Self::free), whatever it takes.
+    #[inline(never)]
+    pub(super) fn free_and_report(&mut self, block: BlockId) -> Bytes {
         graphs::note_free(self, block);
         let freed = self.space.free(block);
         self.journal.counters().free(freed.requested, freed.extent.size());
-        self.report_freed(EventKind::Free { block: block_number(block), requested: freed.requested }, freed);
-        self.follow_up_free(block, freed);
-        freed.requested
-    }
-
-    #[inline(never)]
-    fn follow_up_free(&mut self, block: BlockId, freed: Freed) {
+        events::report_freed(
+            self,
+            EventKind::Free { block: block.number(), requested: freed.requested },
+            freed,
+        );
         if freed.awaiting {
             // A recorded stream is fenced at once, or its later work would hold the block up too.
             let uses = self.space.refs(block).into_iter().flat_map(|refs| &refs.uses);
@@ -356,6 +374,7 @@ impl State {
         self.count_reusable();
         self.pools.note_free(block, &self.space);
         trim::note_pool_may_be_empty(self, block.arena.pool());
+        freed.requested
     }
 
     /// Counts the blocks that have stopped awaiting.
@@ -367,72 +386,7 @@ impl State {
 
     fn count_as_reusable(&mut self, freed: Freed) {
         self.journal.counters().make_reusable(freed.extent.size());
-        self.report_freed(EventKind::Reusable, freed);
-    }
-}
-
-/// Raw blocks.
-impl State {
-    #[inline(always)]
-    pub(crate) fn add_raw(&mut self, block: BlockId, address: Address, requested: Bytes) {
-        self.raw_blocks.insert(address, block);
-        if !self.space.arena(block.arena).is_asleep() {
-            self.raw_blocks.count_in(requested, self.journal.counters().awaiting());
-        }
-    }
-
-    pub(crate) fn find_raw(&self, address: Address) -> Result<BlockId> {
-        self.raw_blocks.get(address).ok_or(Error::UnknownAddress(address))
-    }
-
-    pub(crate) fn describe_raw(&self, block: BlockId) -> RawBlock {
-        let span = self.space.block(block);
-        let SpanState::Live { born, padding, .. } = span.state else { unreachable!("a raw block is live") };
-        RawBlock {
-            address: self.address_of(block),
-            size: span.size,
-            requested: span.size - u64::from(padding),
-            stream: self.fences.stream(born.stream).id(),
-            pool: self.pools.id(block.arena.pool()),
-        }
-    }
-
-    /// Returns whether a raw block started there.
-    #[inline(always)]
-    pub(crate) fn free_raw(&mut self, address: Address) -> bool {
-        let Some(block) = self.raw_blocks.remove(address) else { return false };
-        let is_counted = !self.space.arena(block.arena).is_asleep();
-        let requested = self.free(block);
-        if is_counted {
-            self.raw_blocks.count_out(requested);
-        }
-        true
-    }
-
-    pub(crate) fn free_all_raw(&mut self) {
-        for address in self.raw_blocks.addresses() {
-            self.free_raw(address);
-        }
-    }
-
-    /// The live blocks of a pool: the small arena's and then the large one's, each by address.
-    pub(super) fn live_blocks(&self, pool: PoolId) -> impl Iterator<Item = BlockId> {
-        pool.arenas().into_iter().flat_map(|arena| {
-            let live = self
-                .space
-                .arena(arena)
-                .spans()
-                .filter(|(_, span)| matches!(span.state, SpanState::Live { .. }));
-            live.map(move |(span, _)| BlockId { arena, span })
-        })
-    }
-
-    /// Those of them that are raw.
-    pub(crate) fn raw_blocks_of(&self, pool: PoolId) -> Vec<RawBlock> {
-        let raw = self
-            .live_blocks(pool)
-            .filter(|&block| self.raw_blocks.get(self.address_of(block)) == Some(block));
-        raw.map(|block| self.describe_raw(block)).collect()
+        events::report_freed(self, EventKind::Reusable, freed);
     }
 }
 
@@ -541,18 +495,14 @@ impl State {
     pub(super) fn execute(&mut self, plan: &Plan, permissions: Permissions, room: Bytes) -> Attempt<()> {
         self.check(plan, permissions, room);
         self.wait_for(self.restrictions().host_waits_before(plan, &self.space))?;
-        let mut to_run = Cow::Borrowed(plan);
         for step in &plan.steps {
             if let Step::Wait(mark) = *step
                 && !self.fences.prepare_wait(mark, &mut self.space, &mut self.journal)?
             {
-                if !self.fences.has_no_work_on_movable_blocks(mark.stream, self.space.timeline()) {
-                    return Err(Wait::Work(Marks::from_iter([mark])).into());
-                }
-                to_run.to_mut().steps.retain(|other| other != step);
+                return Err(Wait::Work(Marks::from_iter([mark])).into());
             }
         }
-        let result = self.carry_out(&to_run);
+        let result = self.carry_out(plan);
         // A plan that fails may have queued some of its copies.
         let copies = self.restrictions().host_waits_after(plan, &self.space);
         self.unfinished_moves.extend(copies.iter());
@@ -591,57 +541,5 @@ impl State {
     /// The stream in whose name the heap works when no caller names one.
     pub(super) fn last_allocating_stream(&self) -> StreamId {
         self.streams.current().unwrap_or(DEFAULT_STREAM)
-    }
-}
-
-/// Events.
-impl State {
-    pub(super) fn subject(&self, pool: PoolId, stream: Option<StreamId>) -> Subject {
-        Subject {
-            pool: self.pools.id(pool),
-            stream: stream.map(|id| self.fences.stream(id).id()),
-            ..Subject::default()
-        }
-    }
-
-    /// An event that has no address.
-    pub(super) fn report(&mut self, kind: EventKind, pool: PoolId, stream: Option<StreamId>) {
-        self.journal.emit(kind, self.subject(pool, stream));
-    }
-
-    /// An event about a block that is live or awaiting. `kind` is given the block's number.
-    pub(super) fn report_block(
-        &mut self,
-        kind: impl FnOnce(u64) -> EventKind,
-        block: BlockId,
-        stream: StreamId,
-    ) {
-        if !self.journal.has_listeners() {
-            return;
-        }
-        let span = self.space.block(block);
-        let (SpanState::Live { flags, .. } | SpanState::Awaiting { flags, .. }) = span.state else {
-            unreachable!("a block that is in use is live or awaiting")
-        };
-        let subject = Subject {
-            address: self.address_of(block),
-            size: span.size as i64,
-            external: flags.contains(BlockFlags::EXTERNAL),
-            ..self.subject(block.arena.pool(), Some(stream))
-        };
-        self.journal.emit(kind(block_number(block)), subject);
-    }
-
-    fn report_freed(&mut self, kind: EventKind, freed: Freed) {
-        if !self.journal.has_listeners() {
-            return;
-        }
-        let subject = Subject {
-            address: self.executor.address_of(freed.arena, freed.extent.start),
-            size: -(freed.extent.size() as i64),
-            external: freed.flags.contains(BlockFlags::EXTERNAL),
-            ..self.subject(freed.arena.pool(), Some(freed.stream))
-        };
-        self.journal.emit(kind, subject);
     }
 }

@@ -6,12 +6,14 @@
 
 use vmheap_planner::{ArenaId, Bytes, Marks, Permissions, PoolId, Route, Sweep};
 
+use super::device_limits::drivers_share;
 use super::fences::{DEFAULT_STREAM, Poll};
-use super::placer::{Placer, drivers_share};
+use super::placer::Placer;
 use super::pools::PoolState;
 use super::restrictions::Urgency;
 use super::wait::{Attempt, Stop, Wait};
-use super::{Engine, State, sleep};
+use super::workspace::Workspace;
+use super::{Engine, State, events, sleep};
 use crate::error::Result;
 use crate::event::EventKind;
 
@@ -32,7 +34,7 @@ pub(crate) fn trim(engine: &Engine, pools: Pools) -> Result<Bytes> {
     engine.importer.finish_closing(engine);
     engine.run(|state| {
         if let Some(pool) = find(state, pools) {
-            state.report(EventKind::Trim, pool, None);
+            events::report(state, EventKind::Trim, pool, None);
         }
         Ok(())
     })?;
@@ -219,7 +221,7 @@ pub(crate) fn new_pool(engine: &Engine) -> Result<(PoolId, u64)> {
 
 /// The pool's last handle is gone. Whatever cannot be given back now is left for a later trim or miss.
 pub(crate) fn drop_pool(engine: &Engine, pool: PoolId, id: u64) {
-    let _ = engine.edit(|state| state.report(EventKind::DropPool, pool, None));
+    let _ = engine.edit(|state| events::report(state, EventKind::DropPool, pool, None));
     // PyTorch never waits when a pool is dropped.
     if !engine.config.pytorch_semantics {
         let _ = release_free_chunks(engine, Pools::One(id));

@@ -10,6 +10,7 @@ use vmheap_planner::Marks;
 
 use super::State;
 use super::captures::DroppedGraphs;
+use super::ended_pins::PinCount;
 use super::fences::{CoveredWork, PendingFences};
 use crate::driver::Driver;
 use crate::error::{DriverError, Error, Result};
@@ -61,7 +62,7 @@ impl From<DriverError> for Stop {
 pub(super) enum Blocked {
     Fences(PendingFences),
     /// With what is known to be over once the device has been idle.
-    Device(CoveredWork, DroppedGraphs),
+    Device(CoveredWork, DroppedGraphs, PinCount),
     OtherThread,
 }
 
@@ -84,7 +85,7 @@ impl Blocked {
                 state.captures.hold_off();
                 state.journal.begin_host_waits(1);
                 let work = state.fences.begin_device_wait(&mut state.space, &mut state.journal);
-                Ok(Self::Device(work, state.captures.dropped_so_far()))
+                Ok(Self::Device(work, state.captures.dropped_so_far(), state.ended_pins.so_far()))
             }
             Wait::OtherThread => Ok(Self::OtherThread),
         }
@@ -108,10 +109,11 @@ impl Blocked {
                 outcome?;
                 state.fences.end_fence_wait(fences, &mut state.space, &mut state.journal);
             }
-            Self::Device(work, graphs) => {
+            Self::Device(work, graphs, pins) => {
                 state.captures.stop_holding_off();
                 outcome?;
                 state.fences.end_device_wait(work, &mut state.space, &mut state.journal);
+                state.ended_pins.end_device_wait(pins);
                 state.forget_graphs(graphs);
             }
             Self::OtherThread => {}

@@ -107,10 +107,15 @@ impl FreeSpans {
 
     /// The span that a request of `size` bytes takes.
     #[inline(always)]
-    pub(crate) fn best_fit(&self, spans: &Spans, size: Bytes, prefers_enclosed: bool) -> Option<SpanId> {
+    pub(crate) fn best_fit(
+        &self,
+        spans: &Spans,
+        size: Bytes,
+        prefers_enclosed: impl FnOnce() -> bool,
+    ) -> Option<SpanId> {
         let key = (size, Offset::ZERO);
         let enclosed = self.enclosed.first_from(spans, key);
-        if prefers_enclosed && enclosed.is_some() {
+        if enclosed.is_some() && prefers_enclosed() {
             return enclosed;
         }
         match (enclosed, self.extendable.first_from(spans, key)) {

@@ -55,13 +55,17 @@ impl LiveCount {
     #[inline(always)]
     pub(super) fn add(&mut self, size: Bytes, flags: BlockFlags) {
         self.bytes += size;
-        self.movable_blocks += u64::from(flags.contains(BlockFlags::MOVABLE));
+        if flags.contains(BlockFlags::MOVABLE) {
+            self.movable_blocks += 1;
+        }
     }
 
     #[inline(always)]
     pub(super) fn remove(&mut self, size: Bytes, flags: BlockFlags) {
         self.bytes -= size;
-        self.movable_blocks -= u64::from(flags.contains(BlockFlags::MOVABLE));
+        if flags.contains(BlockFlags::MOVABLE) {
+            self.movable_blocks -= 1;
+        }
     }
 }
 

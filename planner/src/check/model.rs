@@ -147,7 +147,11 @@ impl<'a> Model<'a> {
                     model.blocks.insert(id, range.clone());
                     let is_known = refs.pins + refs.holds > 0 || refs.uses.iter().any(|it| it.until_freed);
                     let movable = flags.contains(BlockFlags::MOVABLE) && !is_known;
-                    (Tenant::Block { id, movable }, space.timeline().now(born.stream))
+                    let own = match permissions.movable_blocks_are_idle && movable {
+                        true => space.timeline().outstanding(born.stream).unwrap_or(Mark::clean(born.stream)),
+                        false => space.timeline().now(born.stream),
+                    };
+                    (Tenant::Block { id, movable }, own)
                 }
             };
             model

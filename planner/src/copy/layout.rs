@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use crate::access::{Access, hazards};
+use crate::access::{Access, hazards_of_moving};
 use crate::arena::{Arena, State};
 use crate::context::Context;
 use crate::cost::Prices;
+use crate::permissions::Permissions;
 use crate::space::Space;
 use crate::timeline::StreamId;
 use crate::units::{Bytes, Extent, Offset, Slots, SpanId};
@@ -52,6 +53,7 @@ impl Cluster {
 pub(super) struct Layout<'a> {
     pub(super) space: &'a Space,
     pub(super) arena: &'a Arena,
+    pub(super) permissions: Permissions,
     pub(super) prices: Prices,
     pub(super) supply: Supply,
     pub(super) chunk: Bytes,
@@ -75,7 +77,10 @@ impl<'a> Layout<'a> {
     ) -> Self {
         let (space, timeline) = (cx.space, cx.space.timeline());
         // Moving a block takes a wait for every other stream that uses it.
-        let may_touch = |span| cx.permissions.wait || hazards(timeline, arena, span, stream).next().is_none();
+        let may_touch = |span| {
+            cx.permissions.wait
+                || hazards_of_moving(timeline, arena, span, stream, cx.permissions).next().is_none()
+        };
         let mut pieces: Vec<Piece> = Vec::with_capacity(arena.spans.count());
         for (id, span) in arena.spans() {
             let kind = match Access::to(timeline, arena, span, stream) {
@@ -94,6 +99,7 @@ impl<'a> Layout<'a> {
         let mut layout = Self {
             space,
             arena,
+            permissions: cx.permissions,
             prices,
             supply,
             chunk,

@@ -4,7 +4,7 @@ use vmheap_planner::Step::{
     Claim, Create, CreateHome, MapHome, Release, ReleaseHome, Settle, Shift, Unmap, UnmapHome, Vacate, Wait,
 };
 use vmheap_planner::check::{Fault, Rejection, check};
-use vmheap_planner::{Mark, Move, Offset, Permissions, PoolId, Slot, Step};
+use vmheap_planner::{BlockFlags, Mark, Move, Offset, Permissions, PoolId, Slot, Step};
 
 use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, parse, plan, slots, units};
 
@@ -136,6 +136,24 @@ fn a_block_used_on_another_stream_takes_a_wait_freed_or_not() {
     rejects(&books, &[Claim(units(0, 1))], Fault::MissingWait);
     rejects(&books, &[Wait(work), Vacate(slots(0, 1))], Fault::NotFree);
     accepts(&books, &[Wait(work), Claim(units(0, 1)), Vacate(slots(0, 1))]);
+}
+
+#[test]
+fn a_move_waits_for_all_the_work_of_a_blocks_stream_unless_the_block_is_known_to_be_idle() {
+    let mut books = Books::drawn("U1 F1 U1 F1");
+    books.space.apply(LARGE, THEIRS, &Claim(units(1, 1)));
+    books.blocks = vec![books.space.take_at(LARGE, THEIRS, Offset(UNIT), UNIT, BlockFlags::MOVABLE)];
+    let (step, open) = (Step::Move(motion(&books, 0, 3, 1)), books.space.timeline().now(THEIRS));
+    rejects(&books, &[step], Fault::MissingWait);
+    accepts(&books, &[Wait(open), step]);
+
+    books.permissions.movable_blocks_are_idle = true;
+    accepts(&books, &[step]);
+    // Work that the books know of may be an earlier move of this block.
+    let another = books.space.live_blocks(PoolId::DEFAULT).next().unwrap();
+    books.space.use_until_now(another, THEIRS);
+    rejects(&books, &[step], Fault::MissingWait);
+    accepts(&books, &[Wait(open), step]);
 }
 
 #[test]

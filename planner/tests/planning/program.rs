@@ -128,8 +128,18 @@ impl Program<'_> {
     }
 
     fn change_permissions(&mut self) {
-        let [remap, unmap, wait, copy, share, extend] = [(); 6].map(|()| self.rng.u32(..3) > 0);
-        self.books.permissions = Permissions { remap, unmap, wait, copy, share, extend, ..Permissions::ALL };
+        let [remap, unmap, wait, copy, share, extend, movable_blocks_are_idle] =
+            [(); 7].map(|()| self.rng.u32(..3) > 0);
+        self.books.permissions = Permissions {
+            remap,
+            unmap,
+            wait,
+            copy,
+            share,
+            extend,
+            movable_blocks_are_idle,
+            ..Permissions::ALL
+        };
         self.books.space.set_shared(self.shape.streams > 1 && self.rng.u32(..4) > 0);
     }
 
