@@ -9,6 +9,7 @@
 //! | `Space` and `Policy`, from the planner | every span and chunk, and when to grow |
 //! | [`Streams`](streams::Streams) | the streams, and which of them allocates |
 //! | [`Fences`](fences::Fences) | how much of each stream's work has finished |
+//! | [`EndedPins`](ended_pins::EndedPins) | whether any work may still use a movable block that is not pinned |
 //! | [`Captures`](captures::Captures) | open captures, and the graphs that they leave |
 //! | [`Pools`](pools::Pools) | each pool's stage of life, and why it is frozen |
 //! | [`Executor`](executor::Executor) | the driver's addresses and handles; it carries plans out |

@@ -50,7 +50,7 @@ impl<'a> On<'a> {
     /// Allocates a block, making room for it if need be. Size 0 gives an empty block.
     #[inline(always)]
     pub fn alloc(&self, size: u64) -> Result<Block> {
-        let (heap, grant) = match HeapRef::with_block(self.engine, &self.requester, size) {
+        let (heap, grant) = match HeapRef::take_block(self.engine, &self.requester, size) {
             Some(taken) => taken,
             None => {
                 let grant = self.alloc_by_any_route(size).map_err(|error| *error)?;
@@ -110,11 +110,11 @@ impl<'a> On<'a> {
         let sizes = batch.as_ref();
         let mut grants: SmallVec<[Grant; 8]> = smallvec![Grant::EMPTY; sizes.len()];
         let take = |state: &mut State| allocate::take_batch(state, self.requester, sizes, &mut grants);
-        let mut refs = match HeapRef::along_with(self.engine, sizes.len(), take) {
+        let mut refs = match HeapRef::count_if(self.engine, sizes.len(), take) {
             Some(((), refs)) => refs,
             None => {
                 allocate::allocate(self.engine, self.requester, sizes, Call::Batch, &mut grants)?;
-                HeapRef::several(self.engine, sizes.len())
+                HeapRef::count_many(self.engine, sizes.len())
             }
         };
         Ok(batch.each(|nth| wrap(Block::new(refs.take_one(), grants[nth], sizes[nth]))))

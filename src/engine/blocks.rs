@@ -166,8 +166,8 @@ pub(crate) fn unpin(state: &mut State, block: BlockId, stream: &Stream) -> crate
     } else {
         use_until_now(state, block, user);
     }
+    state.ended_pins.add(block, &state.space);
     state.space.set_pinned(block, false);
-    state.ended_pins.add_one();
     Ok(())
 }
 

@@ -4,7 +4,7 @@
 //! allocation and each free would make a second atomic instruction besides the lock's. So blocks are counted under the
 //! lock instead, and the heap holds one `Arc` to itself for all of them.
 //!
-//! A block then needs another way to reach the lock. The lock is in a [`Cell`] that is never freed, so a plain `'static`
+//! A block then needs another way to reach the lock. The lock is in a [`StaticCell`] that is never freed, so a plain `'static`
 //! reference will do. When a heap goes, its state is dropped, and the empty cell waits for the next heap. A process
 //! thus keeps a few kilobytes for each heap that it has had at one time.
 //!
@@ -13,10 +13,11 @@
 //! - Each [`HeapRef`] has been counted once, and is released once.
 //! - While any is counted, the engine is alive, and so its cell has not passed to another heap.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, OnceLock};
 
+use once_cell::race::OnceBox;
 use vmheap_planner::BlockId;
 
 use super::lock::Lock;
@@ -24,15 +25,15 @@ use super::{Engine, Grant, Requester, State};
 use crate::driver::fork::Process;
 use crate::error::{Error, Result};
 
-/// The first of all the cells that the process has made.
-static CELLS: OnceLock<Box<Cell>> = OnceLock::new();
+/// The first of all the cells that the process has made. The list grows without a lock, which a fork could leave held.
+static CELLS: OnceBox<StaticCell> = OnceBox::new();
 
-struct Cell {
+struct StaticCell {
     /// `None` between one heap and the next.
     contents: Lock<Option<Contents>>,
     process: Process,
     is_taken: AtomicBool,
-    next: OnceLock<Box<Cell>>,
+    next: OnceBox<StaticCell>,
 }
 
 struct Contents {
@@ -75,10 +76,10 @@ impl Drop for PoisonOnPanic<'_> {
     }
 }
 
-impl Cell {
+impl StaticCell {
     fn new() -> Box<Self> {
         let (contents, process) = (Lock::new(None), Process::current());
-        Box::new(Self { contents, process, is_taken: AtomicBool::new(false), next: OnceLock::new() })
+        Box::new(Self { contents, process, is_taken: AtomicBool::new(false), next: OnceBox::new() })
     }
 
     /// The one place that takes a live heap's lock. `None` in a forked child, which must not take a lock whose holder
@@ -98,14 +99,14 @@ impl Cell {
 }
 
 /// An engine's own cell. Dropping this drops the state.
-pub(super) struct StateCell(&'static Cell);
+pub(super) struct StateCell(&'static StaticCell);
 
 impl StateCell {
     /// It takes time in proportion to the number of heaps that are alive.
     pub(super) fn new(state: State) -> Self {
-        let mut cell: &'static Cell = CELLS.get_or_init(Cell::new);
+        let mut cell: &'static StaticCell = CELLS.get_or_init(StaticCell::new);
         while !cell.process.is_current() || cell.is_taken.swap(true, Acquire) {
-            cell = cell.next.get_or_init(Cell::new);
+            cell = cell.next.get_or_init(StaticCell::new);
         }
         *cell.contents.lock() = Some(Contents { state, refs: RefCount::default() });
         Self(cell)
@@ -133,12 +134,12 @@ impl Drop for StateCell {
 }
 
 /// A block's reference to its heap. Whoever owns one must [release](Self::release) it.
-pub(crate) struct HeapRef(&'static Cell);
+pub(crate) struct HeapRef(&'static StaticCell);
 
 impl HeapRef {
     /// Runs `take` under the lock, and if it succeeds makes `count` references in the same turn.
     #[inline(always)]
-    pub(crate) fn along_with<T, F: FnOnce(&mut State) -> Option<T>>(
+    pub(crate) fn count_if<T, F: FnOnce(&mut State) -> Option<T>>(
         engine: &Arc<Engine>,
         count: usize,
         take: F,
@@ -156,7 +157,7 @@ impl HeapRef {
 
     /// The hot path of one allocation: [`State::take`], and a reference for the block.
     #[inline(always)]
-    pub(crate) fn with_block(
+    pub(crate) fn take_block(
         engine: &Arc<Engine>,
         requester: &Requester,
         size: u64,
@@ -166,10 +167,10 @@ impl HeapRef {
     }
 
     pub(crate) fn new(engine: &Arc<Engine>) -> Self {
-        Self::several(engine, 1).take_one()
+        Self::count_many(engine, 1).take_one()
     }
 
-    pub(crate) fn several(engine: &Arc<Engine>, count: usize) -> HeapRefs {
+    pub(crate) fn count_many(engine: &Arc<Engine>, count: usize) -> HeapRefs {
         // A forked child neither counts references nor releases them.
         engine.state.0.locked(|_, refs| refs.add(count, engine));
         HeapRefs { cell: engine.state.0, left: count }
@@ -199,7 +200,7 @@ impl HeapRef {
 /// The grant is empty if no free span fits. Unlike an `Option`, that is returned in registers.
 #[inline(never)]
 fn take_and_count(engine: &Arc<Engine>, requester: &Requester, size: u64) -> Grant {
-    match HeapRef::along_with(engine, 1, |state| state.take(*requester, size)) {
+    match HeapRef::count_if(engine, 1, |state| state.take(*requester, size)) {
         Some(((block, address), _)) => Grant::new(block, address),
         None => Grant::EMPTY,
     }
@@ -207,38 +208,27 @@ fn take_and_count(engine: &Arc<Engine>, requester: &Requester, size: u64) -> Gra
 
 /// It takes its arguments by value, so that the caller's block can stay in registers.
 #[inline(never)]
-fn free_and_release(cell: &Cell, block: BlockId) {
-    let engine = cell.locked(|state, refs| {
-        if state.try_free(block).is_some() {
-            return refs.remove_one();
+fn free_and_release(cell: &StaticCell, block: BlockId) {
+    // It is declared out here so that the engine is dropped without the lock, even after a panic.
+    let mut engine = None;
+    cell.locked(|state, refs| {
+        engine = refs.remove_one();
+        if state.try_free(block).is_none() && !state.is_poisoned() {
+            state.free_and_report(block);
+            if engine.is_none() && state.journal.has_undelivered_events() {
+                // Another thread may free the last block as soon as the lock is free.
+                engine.clone_from(&refs.engine);
+            }
         }
-        free_by_any_route(state, refs, block)
     });
-    if let Some(Some(engine)) = engine {
-        finish_free(engine);
+    if let Some(engine) = engine {
+        engine.deliver_events();
     }
-}
-
-/// Returns the engine if there are events to deliver, or if that was the last reference.
-#[cold]
-fn free_by_any_route(state: &mut State, refs: &mut RefCount, block: BlockId) -> Option<Arc<Engine>> {
-    if !state.is_poisoned() {
-        state.free_and_report(block);
-    }
-    match refs.remove_one() {
-        None if state.journal.has_undelivered_events() => refs.engine.clone(),
-        last => last,
-    }
-}
-
-#[cold]
-fn finish_free(engine: Arc<Engine>) {
-    engine.deliver_events();
 }
 
 /// References that have been counted. Each must be [taken](Self::take_one).
 pub(crate) struct HeapRefs {
-    cell: &'static Cell,
+    cell: &'static StaticCell,
     left: usize,
 }
 
@@ -252,6 +242,7 @@ impl HeapRefs {
 
 #[cfg(test)]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::sync::atomic::AtomicU64;
     use std::sync::atomic::Ordering::Relaxed;
     use std::sync::{Arc, Barrier};
@@ -308,6 +299,16 @@ mod tests {
         let (block, engine) = (heap.alloc(512).unwrap(), Arc::downgrade(&heap.engine));
         heap.engine.state.locked(|state| state.poison());
         drop((heap, block));
+        assert_eq!(engine.strong_count(), 0);
+    }
+
+    #[test]
+    fn a_free_that_panics_still_lets_go_of_its_heap() {
+        let heap = heap();
+        let (block, engine) = (heap.alloc(512).unwrap(), Arc::downgrade(&heap.engine));
+        heap.engine.edit(|state| state.free(block.id().unwrap())).unwrap();
+        drop(heap);
+        assert!(catch_unwind(AssertUnwindSafe(|| drop(block))).is_err());
         assert_eq!(engine.strong_count(), 0);
     }
 

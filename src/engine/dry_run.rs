@@ -33,10 +33,12 @@ impl DryRun {
                 Ok(answer) => return Ok(answer),
                 Err(Stop::Failed(error)) => return Err(error),
                 Err(Stop::Wait(Wait::Work(marks))) => {
+                    self.restrictions.movable_blocks_are_idle = false;
                     self.cost.host_waits += marks.iter().count() as u64;
                     marks
                 }
                 Err(Stop::Wait(Wait::Device)) => {
+                    self.restrictions.movable_blocks_are_idle = true;
                     self.cost.host_waits += 1;
                     self.space.timeline().all_outstanding()
                 }

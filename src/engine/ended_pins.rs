@@ -7,7 +7,9 @@
 //! But the program learns a movable block's address only from a pin or a registration. So if the whole device has been idle
 //! since the last of those ended, the open epoch has no work on any such block, and a move need not wait for it.
 
-/// How many pins and registrations have ended.
+use vmheap_planner::{BlockFlags, BlockId, Space, State};
+
+/// How many pins of movable blocks have ended. A registration counts as a pin here.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct PinCount(u64);
 
@@ -19,7 +21,17 @@ pub(super) struct EndedPins {
 }
 
 impl EndedPins {
-    pub(super) fn add_one(&mut self) {
+    /// A pin of `block` is about to end. Other blocks than live, movable ones must not count, or a thread that kept
+    /// pinning them would keep another's move waiting for the device.
+    pub(super) fn add(&mut self, block: BlockId, space: &Space) {
+        if matches!(space.block(block).state, State::Live { flags, .. } if flags.contains(BlockFlags::MOVABLE))
+        {
+            self.add_for_any_block();
+        }
+    }
+
+    /// For the registration of a range, in which any block may have been.
+    pub(super) fn add_for_any_block(&mut self) {
         self.count.0 += 1;
     }
 
@@ -61,7 +73,11 @@ mod tests {
             assert!(!heap.engine.inspect(|state| state.ended_pins.have_finished()).unwrap());
             answer.unwrap()
         };
-        assert!(are_finished_after(&|| ()));
+        let fixed = heap.alloc(512).unwrap();
+        assert!(are_finished_after(&|| drop((
+            fixed.pin(heap.default_stream()).unwrap(),
+            fixed.register().unwrap()
+        ))));
         assert!(!are_finished_after(&|| drop(block.pin(heap.default_stream()).unwrap())));
         assert!(!are_finished_after(&|| drop(block.register().unwrap())));
     }

@@ -181,9 +181,11 @@ fn span_around(state: &State, address: Address) -> Option<(BlockId, Offset)> {
 }
 
 pub(crate) fn withdraw(state: &mut State, registered: &Registered) {
+    match registered.scope {
+        Scope::Block(block) => state.ended_pins.add(block, &state.space),
+        Scope::Range(..) => state.ended_pins.add_for_any_block(),
+    }
     registered.scope.set_registered(state, false);
-    // Like a pin, it has told the program a movable block's address.
-    state.ended_pins.add_one();
     state.count_reusable();
 }
 

@@ -5,6 +5,7 @@ use strict_gpu::{CaptureMode, Gpu};
 use vmheap::{Heap, Stream};
 
 use crate::rig::*;
+use crate::scene::{Scene, Strategy};
 
 fn heap_of(chunks: u64) -> (Heap, Stream) {
     let mut config = config(chunks);
@@ -231,4 +232,18 @@ fn a_wake_that_needs_freed_memory_waits_for_the_replay_that_uses_it() {
     poll(&heap);
     replay_after(&gpu, &graph, &main);
     sleeper.wake().unwrap();
+}
+
+#[test]
+fn a_move_after_the_wait_for_a_graph_needs_no_other_wait_and_is_planned_so() {
+    let gpu = Gpu::new();
+    let scene = Scene::configured(&gpu, Strategy::Slide, |config| config.pytorch_semantics = true);
+    let (pool, [origin]) = (scene.heap.new_pool().unwrap(), streams(&scene.heap));
+    let _graph = gpu.capture(&pool, &origin, || ());
+    let on = scene.heap.on(&scene.asker);
+    let planned = on.plan(&[scene.request]).unwrap();
+    let done = on.compact_for(&[scene.request]).unwrap();
+    assert!(done.fits && done.moved_blocks > 0, "{done}");
+    assert_eq!((planned.work.stream_waits, done.work.stream_waits), (0, 0));
+    scene.verify_on(&gpu, &scene.reader);
 }
