@@ -1,13 +1,32 @@
 //! Each copying strategy where it is the best, and promise 3 on layouts that are hard for all of them.
 
 use proptest::prelude::*;
-use vmheap_planner::{Bytes, PoolId, Route, Step};
+use vmheap_planner::{Bytes, Cost, Permissions, PoolId, Prices, Route, Step};
 
-use crate::books::{Books, CHUNK, Kind, LARGE, OURS, UNIT, parse, request, trials};
+use crate::books::{Books, CHUNK, Kind, LARGE, OURS, THEIRS, UNIT, parse, request, trials};
 
 /// Units copied, copies, and chunks mapped.
 fn work(mut books: Books, units: u64) -> Option<(u64, u64, u64)> {
     books.make_room(units * UNIT).map(|cost| (cost.copied_bytes / UNIT, cost.copies, cost.mapped))
+}
+
+/// Asserts that a span of `units` is made in no more modelled time than some [`work`] takes. The work is that of the
+/// best plan known, so a planner that finds a better one still passes.
+#[track_caller]
+fn costs_at_most(mut books: Books, units: u64, (copied, copies, mapped): (u64, u64, u64)) {
+    let bound = Cost { copied_bytes: copied * UNIT, copies, mapped, ..Cost::default() };
+    let cost = books.make_room(units * UNIT).expect("there is a plan");
+    let moving = Cost { created: 0, unmapped: 0, ..cost };
+    assert!(Prices::default().micros(&moving) <= Prices::default().micros(&bound), "{cost:?}");
+}
+
+/// The capacity allows one more chunk.
+fn nearly_full(layout: &str) -> Books {
+    Books::with_rules(&parse(layout), |rules| rules.capacity += CHUNK)
+}
+
+fn without_remapping(books: Books) -> Books {
+    books.with(Permissions { remap: false, ..Permissions::ALL })
 }
 
 #[test]
@@ -53,6 +72,93 @@ fn islands_that_hold_no_whole_free_chunk_are_joined() {
     assert!(work(Books::new(&islands), 6).is_some());
     let without_aliases = Books::with_rules(&islands, |rules| rules.late_unmap = false);
     assert_eq!(work(without_aliases, 6), None);
+}
+
+#[test]
+fn clearing_a_window_moves_no_more_blocks_than_it_must() {
+    costs_at_most(Books::drawn("F3 M1 M2 F2"), 4, (1, 1, 0));
+    costs_at_most(Books::drawn("F2 M1 M1 M1 F3"), 5, (2, 2, 0));
+    costs_at_most(Books::drawn("F2 M1 M2 M1 F2"), 4, (3, 2, 0));
+    costs_at_most(Books::drawn("F1 M4 M2 F5 M2 F2"), 8, (6, 5, 0));
+}
+
+#[test]
+fn a_window_does_not_extend_over_a_hole_that_one_of_its_blocks_has_moved_into() {
+    assert!(work(Books::drawn("F1 M1 M3 F1 M8 F1 U1"), 3).is_some());
+}
+
+#[test]
+fn a_slide_starts_and_stops_where_it_is_cheapest() {
+    costs_at_most(Books::drawn("F3 M1 M5 F2 M6 M8 F3"), 5, (6, 3, 0));
+    costs_at_most(Books::drawn("F8 M6 M16 M17 M12 F3 M2"), 11, (2, 1, 2));
+    costs_at_most(without_remapping(nearly_full("F1 M1 F1 M1")), 5, (1, 1, 1));
+}
+
+#[test]
+fn a_slide_goes_on_to_a_gap_if_that_saves_mappings() {
+    costs_at_most(nearly_full("F1 M2 M1"), 5, (3, 3, 1));
+    costs_at_most(nearly_full("F3 M4 F1 M12"), 7, (16, 5, 1));
+    costs_at_most(nearly_full("F3 M4 M7 M6"), 7, (17, 7, 1));
+    costs_at_most(nearly_full("M2 F2 M2 M2"), 6, (4, 2, 1));
+}
+
+#[test]
+fn a_slide_counts_on_each_free_chunk_that_can_be_remapped_and_on_no_other() {
+    costs_at_most(Books::drawn("F8 U1 F3 M1 F3"), 14, (1, 1, 2));
+    costs_at_most(Books::drawn("F1 M2 M10 F2 M5 F1 U19"), 4, (17, 14, 0));
+    costs_at_most(without_remapping(nearly_full("F5 M5 F1 U12 F3 M9 M14 F3")), 8, (23, 8, 1));
+}
+
+#[test]
+fn blocks_slide_where_no_chunk_may_be_remapped() {
+    costs_at_most(without_remapping(Books::drawn("F1 M2 M2 F3")), 4, (4, 4, 0));
+    costs_at_most(without_remapping(nearly_full("M1 F1 M2")), 5, (2, 2, 1));
+}
+
+#[test]
+fn the_chunks_that_are_cheapest_to_empty_go_first() {
+    costs_at_most(Books::drawn("F6 M1 F3 U2 F3 M2 F3"), 12, (2, 1, 1));
+    costs_at_most(nearly_full("M1 F3 G8 M2 F2"), 8, (1, 1, 1));
+    costs_at_most(nearly_full("F3 U1 F1 M2 F1"), 8, (2, 1, 1));
+    costs_at_most(nearly_full("M3 F2 M3 F3 U1 F3 M1 F2 U2 F7 M4 M1"), 13, (4, 2, 4));
+}
+
+#[test]
+fn chunks_are_emptied_and_remapped_rather_than_slide_large_blocks() {
+    costs_at_most(Books::drawn("F3 M100 F3 M100 F2 U4 M1 F3 U4 M1 F3 U5 F3 U4"), 8, (2, 2, 2));
+}
+
+#[test]
+fn of_several_runs_the_cheapest_slide_and_each_no_further_than_needed() {
+    costs_at_most(Books::drawn("F2 M7 F7 U3 F4 M5"), 12, (12, 6, 2));
+    costs_at_most(Books::drawn("F3 M2 F3 G4 M4 F3 M8 F3 U9 M1 F5 M8 F6 M4 F1"), 16, (14, 4, 1));
+    costs_at_most(nearly_full("F3 M7 F7 M8 F2 M8 F2 U1 U6 F3 M1 F3 M5 M2 F2"), 17, (15, 6, 3));
+    let layout = parse("F2 M8 F2 M6 F2 G4 U6 M4 F2 M2 F2");
+    costs_at_most(Books::with_rules(&layout, |rules| rules.late_unmap = false), 8, (10, 5, 1));
+}
+
+#[test]
+fn a_join_takes_the_chunks_that_strand_the_most_for_their_contents_and_no_more() {
+    costs_at_most(nearly_full("F1 M3 M4"), 5, (3, 3, 2));
+    costs_at_most(Books::drawn("F1 M6 F3 M2"), 4, (8, 3, 3));
+    costs_at_most(Books::drawn("F1 M7 F3 M7 F2"), 6, (14, 5, 5));
+    costs_at_most(Books::drawn("F3 M9 G8 M7 F3 M6"), 5, (15, 5, 5));
+    costs_at_most(nearly_full("F5 M2 F2 M4 U2 F1"), 10, (2, 2, 3));
+}
+
+#[test]
+fn a_block_moves_into_the_spans_of_two_streams_if_it_may_wait_for_them() {
+    let mut books = Books::drawn("F2 U2 M2 F2 U4");
+    books.use_elsewhere(1, 1);
+    assert_eq!(books.with(Permissions { wait: false, ..Permissions::ALL }).make_room(CHUNK), None);
+    assert_eq!(books.make_room(CHUNK).map(|cost| (cost.copies, cost.stream_waits)), Some((1, 1)));
+}
+
+#[test]
+fn a_copy_does_not_wait_for_the_users_of_a_neighbouring_block() {
+    let mut books = Books::drawn("F2 U2 M2 F2 U4");
+    books.space.use_until_now(books.blocks[0], THEIRS);
+    assert_eq!(books.make_room(CHUNK).map(|cost| (cost.copies, cost.stream_waits)), Some((1, 0)));
 }
 
 #[test]
