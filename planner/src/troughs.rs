@@ -119,11 +119,22 @@ mod tests {
     }
 
     #[test]
+    fn a_trough_may_be_above_the_floor_by_a_small_share_of_the_way_to_the_peak() {
+        let (mut troughs, floor, peak) = (Troughs::default(), 100_000, 200_000);
+        troughs.watch();
+        for _ in 0..100 {
+            troughs.note_allocation(floor, peak, peak);
+        }
+        assert!(troughs.is_reached(floor + 500) && !troughs.is_reached(floor + 1000));
+    }
+
+    #[test]
     fn a_trough_comes_only_when_asked_for_and_after_a_descent() {
         let mut troughs = Troughs::default();
         troughs_of(&mut troughs, 5000, 20);
         assert!(troughs.is_reached(5000));
         troughs.skip_this_one();
+        assert!(!troughs.is_reached(5000));
         troughs.note_allocation(5000, 5001, 13_000);
         assert!(!troughs.is_reached(5001));
         troughs.stop_watching();

@@ -128,3 +128,25 @@ impl Arena {
         ensure(spare == self.chunks.spare().len(), "exactly the chunks with no address are spare")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::bins::Bin;
+    use super::*;
+    use crate::timeline::Timeline;
+    use crate::units::Slot;
+
+    #[test]
+    fn a_free_span_that_names_the_wrong_bin_is_found() {
+        let (mut arena, mut timeline) = (Arena::new(1 << 20), Timeline::default());
+        let (stream, slots) = (timeline.add_stream(), Slots::at(Slot(0), 1));
+        arena.add_range(slots);
+        arena.chunks.create(stream);
+        arena.chunks.map(slots.start, None, stream);
+        arena.settle(slots, stream, &mut timeline);
+        assert_eq!(arena.validate(false), Ok(()));
+        let span = arena.spans.first();
+        arena.spans[span].bin = Bin::of(ALIGNMENT);
+        assert_eq!(arena.validate(false), Err(BrokenInvariant("free spans and gaps are in their bins")));
+    }
+}

@@ -61,3 +61,18 @@ impl<T: Clone> Ranges<T> {
         self.0.iter().map(|(&start, (end, value))| (start..*end, value))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Ranges;
+
+    #[test]
+    fn clearing_keeps_what_lies_outside_and_leaves_no_empty_entry() {
+        let mut ranges = Ranges::default();
+        ranges.set(0..10, 'a');
+        for cleared in [0..2, 4..6, 8..10] {
+            ranges.clear(cleared);
+        }
+        assert_eq!(Vec::from_iter(ranges.iter()), [(2..4, &'a'), (6..8, &'a')]);
+    }
+}

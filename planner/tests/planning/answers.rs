@@ -2,11 +2,11 @@
 
 use vmheap_planner::Step::{Create, Map, Release, Settle, Unmap, Vacate, Wait};
 use vmheap_planner::{
-    ArenaId, BlockFlags, Cost, Evidence, Extent, Mark, Move, Obstacle, Offset, Permissions, Plan, PoolId,
-    Prices, Shortage, Slot, Step, Verdict, plan_claim, predictor,
+    BlockFlags, Cost, Evidence, Extent, Mark, Move, Obstacle, Offset, Permissions, PoolId, Prices, Shortage,
+    Slot, Step, Verdict, plan_claim, plan_sleep, predictor,
 };
 
-use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, parse, plan, request, slots, units};
+use crate::books::{Books, CHUNK, LARGE, OURS, SMALL, THEIRS, UNIT, parse, plan, request, slots, units};
 
 #[test]
 fn a_plan_costs_the_sum_of_its_steps() {
@@ -104,12 +104,8 @@ fn a_shortage_blames_the_blocks_beside_stranded_bytes() {
 #[test]
 fn free_bytes_at_the_end_of_the_addresses_are_stranded_too() {
     let mut books = Books::drawn("F4");
-    let space = &mut books.space;
-    let small = ArenaId(0);
-    space.add_range(small, 1);
-    let steps = vec![Create, Map { slot: Slot(0), source: None }, Settle(slots(0, 1))];
-    space.apply_all(&Plan { arena: small, stream: OURS, steps });
-    space.take(small, OURS, 512, BlockFlags::empty()).unwrap();
+    books.add_free_chunks(SMALL, 1);
+    books.space.take(SMALL, OURS, 512, BlockFlags::empty()).unwrap();
     let shortage = books.planner().shortage(PoolId::DEFAULT, OURS);
     assert_eq!((shortage.stranded, shortage.fixed), ((2 << 20) - 512, 0));
 }
@@ -120,7 +116,7 @@ fn a_frozen_pool_gives_up_only_the_chunks_that_have_left_their_homes() {
     books.space.apply_all(&plan(&[Vacate(slots(2, 1))]));
     books.space.add_pool();
     books.space.add_range(other.large(), 8);
-    assert_eq!(books.planner().upper_bound(other), 11 * UNIT);
+    assert_eq!([PoolId::DEFAULT, other].map(|pool| books.planner().upper_bound(pool)), [11 * UNIT; 2]);
     books.space.set_frozen(PoolId::DEFAULT, true);
     assert_eq!([PoolId::DEFAULT, other].map(|pool| books.planner().upper_bound(pool)), [11 * UNIT, CHUNK]);
     assert_eq!(books.planner().available(other, OURS), CHUNK);
@@ -142,6 +138,75 @@ fn the_shortfall_allows_for_copying_and_is_none_without_addresses() {
 }
 
 #[test]
+fn the_shortfall_is_the_least_extra_capacity_that_serves_the_request() {
+    // It has free bytes enough, but fixed blocks strand most of them.
+    let stranded = Books::drawn("U1 F3 U1 F3 U1 F3 M1 F3 U4");
+    let mut beside_another_pool = Books::drawn("U4");
+    let other = beside_another_pool.add_pool();
+    beside_another_pool.add_free_chunks(other.large(), 1);
+    for mut books in [stranded, beside_another_pool] {
+        assert_eq!(books.planner().shortfall(request(2 * CHUNK)), Some(CHUNK));
+        books.add_capacity(CHUNK - 512);
+        assert_eq!(books.planner().shortfall(request(2 * CHUNK)), Some(512));
+        assert_eq!(books.make_room(2 * CHUNK), None);
+        books.add_capacity(512);
+        assert!(books.make_room(2 * CHUNK).is_some());
+    }
+}
+
+#[test]
+fn what_is_available_can_be_had_and_no_more() {
+    let mut with_a_spare = Books::drawn("U1 F3 U1 F3 U1 F3 U4");
+    with_a_spare.add_spare_chunk(LARGE);
+    for mut books in [with_a_spare, Books::drawn("M1 F3 U1 F3 U4")] {
+        assert_eq!(books.planner().available(PoolId::DEFAULT, OURS), CHUNK);
+        assert_eq!(books.make_room(CHUNK + 512), None);
+        assert!(books.make_room(CHUNK).is_some());
+    }
+}
+
+#[test]
+fn with_room_only_in_the_small_arena_the_largest_small_request_is_available() {
+    let limit = 1 << 20;
+    let mut books = Books::with_rules(&parse("U4"), |rules| rules.small_limit = limit);
+    books.add_free_chunks(SMALL, 1);
+    assert_eq!(books.planner().available(PoolId::DEFAULT, OURS), limit - 512);
+}
+
+#[test]
+fn a_shortage_counts_the_chunks_that_an_unfinished_sleep_has_left() {
+    let mut books = Books::drawn("U5 F7");
+    books.space.set_asleep(LARGE, true);
+    let mut sleep = plan_sleep(&books.space, LARGE, OURS).unwrap();
+    sleep.steps.pop();
+    books.space.apply_all(&sleep);
+    let other = books.add_pool();
+    assert_eq!(books.planner().shortage(other, OURS), Shortage { awaiting: CHUNK, ..Shortage::default() });
+}
+
+#[test]
+fn copying_is_on_offer_only_while_there_is_a_movable_block() {
+    let mut books = Books::drawn("M1 U1");
+    assert!(books.planner().may_copy_in(LARGE));
+    books.space.free(books.blocks[0]);
+    assert!(!books.planner().may_copy_in(LARGE));
+}
+
+#[test]
+fn the_copies_of_a_move_cover_its_block_and_nothing_beyond() {
+    let block = Books::drawn("M1").blocks[0].span;
+    let motion = Move { block, from: units(2, 5), to: Offset::ZERO, piece: 2 * UNIT };
+    let expected = [(units(2, 2), 0), (units(4, 2), 2), (units(6, 1), 4)];
+    assert_eq!(Vec::from_iter(motion.copies()), expected.map(|(from, to)| (from, Offset(to * UNIT))));
+}
+
+#[test]
+fn extents_and_runs_of_slots_exclude_their_ends() {
+    assert_eq!([0, 1, 3, 4].map(|start| units(start, 2).overlaps(units(2, 2))), [false, true, true, false]);
+    assert_eq!([1, 2, 3, 4].map(|slot| slots(2, 2).contains(Slot(slot))), [false, true, true, false]);
+}
+
+#[test]
 fn particular_bytes_are_claimed_after_their_work_unless_a_block_is_there() {
     let mut books = Books::drawn("U4 F28");
     let work = books.use_elsewhere(8, 4);
@@ -150,12 +215,9 @@ fn particular_bytes_are_claimed_after_their_work_unless_a_block_is_there() {
     assert_eq!(steps(units(7, 2)), Some(vec![Wait(work), Step::Claim(units(7, 2))]));
     assert_eq!([units(3, 2), units(31, 2), units(256, 1)].map(steps), [None, None, None]);
 
-    let small = ArenaId(0);
-    books.space.add_range(small, 1);
-    let steps = vec![Create, Map { slot: Slot(0), source: None }, Settle(slots(0, 1))];
-    books.space.apply_all(&Plan { arena: small, stream: OURS, steps });
+    books.add_free_chunks(SMALL, 1);
     assert!(
-        plan_claim(&mut books.space, small, OURS, Extent::at(Offset::ZERO, 2 << 20)).is_some(),
+        plan_claim(&mut books.space, SMALL, OURS, Extent::at(Offset::ZERO, 2 << 20)).is_some(),
         "up to the last address"
     );
 }

@@ -1,5 +1,6 @@
 //! Best fit and its simulation, against a plain search.
 
+use fastrand::Rng;
 use proptest::prelude::*;
 use vmheap_planner::{Backing, BlockFlags, Bytes, Extent, PoolId, Step, Verdict, predictor};
 
@@ -32,6 +33,39 @@ fn holes(sizes: &[Bytes], has_gaps: bool) -> Books {
         books.space.apply(LARGE, OURS, &Step::ExpectGrowth(HUGE));
     }
     books
+}
+
+#[test]
+fn a_span_that_grows_past_another_in_its_bin_is_no_longer_the_best_fit() {
+    let parts =
+        [(Kind::Fixed, 30), (Kind::Free, 1030), (Kind::Fixed, 1), (Kind::Free, 1050), (Kind::Fixed, 1)];
+    let mut books = Books::new(&parts.map(|(kind, count)| (kind, count * 512)));
+    books.space.free(books.blocks[0]);
+    books.space.validate().unwrap();
+    let block = books.space.take(LARGE, OURS, 1040 * 512, BlockFlags::empty()).unwrap();
+    assert_eq!(books.space.block(block).offset.0, 1061 * 512);
+}
+
+/// Whether a batch fits shows only its last placement. The largest request that could follow it shows more of them.
+#[test]
+fn the_simulation_leaves_the_same_largest_span_as_real_allocation() {
+    let mut rng = Rng::with_seed(0);
+    let size = |rng: &mut Rng| rng.u64(0..3) * HUGE + rng.u64(1..8) * UNIT;
+    for round in 0..60 {
+        let sizes = [(); 5].map(|()| size(&mut rng));
+        let before = holes(&sizes, round % 4 > 0).space;
+        for _ in 0..10 {
+            let (mut space, mut batch) = (before.clone(), Vec::new());
+            while let largest @ 1.. = space.arena(LARGE).largest_free(OURS) {
+                let fits =
+                    |last| predictor::fits(&before, PoolId::DEFAULT, OURS, &[&batch, &[last][..]].concat());
+                assert!(fits(largest) && !fits(largest + 512), "{batch:?} in {sizes:?}");
+                let next = size(&mut rng).min(largest);
+                space.take(LARGE, OURS, next, BlockFlags::empty()).unwrap();
+                batch.push(next);
+            }
+        }
+    }
 }
 
 proptest! {

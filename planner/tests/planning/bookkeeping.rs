@@ -2,11 +2,11 @@
 
 use vmheap_planner::Step::{Create, Map, Vacate};
 use vmheap_planner::{
-    ArenaId, BlockFlags, ChunkId, Cost, Permissions, PoolId, Request, Route, Slot, State, Sweep, Totals,
-    plan_sleep, plan_wake,
+    ArenaId, BlockFlags, ChunkId, Cost, Permissions, PoolId, Request, Route, Rules, Slot, State, Sweep,
+    Totals, plan_sleep, plan_wake,
 };
 
-use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, request, slots};
+use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, request, rules, slots};
 
 #[test]
 fn a_block_remembers_its_padding_pins_and_ordered_streams() {
@@ -43,6 +43,7 @@ fn with_room_and_several_streams_a_large_older_span_stays_apart() {
         books.space.free(books.blocks[0]);
         books.space.close_epoch(OURS);
         books.space.free(books.blocks[1]);
+        books.space.set_shared(is_shared);
         assert_eq!(books.space.is_shared(), is_shared);
         assert_eq!(books.free_spans().len(), spans);
         books.space.set_shared(false);
@@ -129,4 +130,32 @@ fn a_small_arenas_free_chunk_is_given_up_so_that_copying_can_succeed() {
     books.serve(Request { arena: small, ..request(512) }, &mut Cost::default()).unwrap();
     let cost = books.make_room(8 * UNIT).unwrap();
     assert_eq!((cost.released, cost.created, cost.moved_blocks), (1, 1, 1));
+}
+
+#[test]
+fn a_stream_has_users_only_while_it_has_blocks() {
+    let mut books = Books::drawn("M2 F2 M2 F2");
+    let has_users = |books: &Books| [OURS, THEIRS].map(|stream| books.space.timeline().has_users(stream));
+    assert_eq!(books.space.take(LARGE, THEIRS, UNIT, BlockFlags::empty()), None);
+    assert_eq!(has_users(&books), [true, false]);
+    // A block that is copied passes to the stream that copies it.
+    books.space.set_shared(true);
+    books.serve(Request { stream: THEIRS, ..request(CHUNK) }, &mut Cost::default()).unwrap();
+    assert_eq!(has_users(&books), [true, true]);
+    for &block in &books.blocks {
+        books.space.free(block);
+    }
+    assert_eq!(has_users(&books), [false, false]);
+}
+
+#[test]
+fn stranded_bytes_are_counted_with_a_chunk_size_that_is_no_power_of_two() {
+    let mut books = Books::empty(Rules { large_chunk: 3 * UNIT, ..rules(0) });
+    books.space.add_stream();
+    books.add_free_chunks(LARGE, 4);
+    let stranded = [1, 2, 4].map(|count| {
+        books.space.take(LARGE, OURS, count * UNIT, BlockFlags::empty()).unwrap();
+        books.space.totals(false).stranded_bytes / UNIT
+    });
+    assert_eq!(stranded, [2, 0, 2]);
 }

@@ -4,13 +4,14 @@ use proptest::test_runner::{Config, RngSeed};
 use vmheap_planner::check::check;
 use vmheap_planner::{
     ArenaId, BlockFlags, BlockId, Bytes, Cost, Extent, Mark, Offset, Permissions, Plan, Planner, Policy,
-    Prices, Request, Route, Rules, Slot, Slots, Space, State, Step, StreamId,
+    PoolId, Prices, Request, Route, Rules, Slot, Slots, Space, State, Step, StreamId,
 };
 
 /// Layouts are written in these.
 pub const UNIT: Bytes = 4 << 20;
 pub const CHUNK: Bytes = 4 * UNIT;
 pub const LARGE: ArenaId = ArenaId(1);
+pub const SMALL: ArenaId = ArenaId(0);
 pub const OURS: StreamId = StreamId(0);
 pub const THEIRS: StreamId = StreamId(1);
 
@@ -137,6 +138,34 @@ impl Books {
 
     pub fn add_capacity(&mut self, bytes: Bytes) {
         self.space.set_capacity(self.space.rules().capacity + bytes);
+    }
+
+    /// Gives an arena a new range of `count` idle chunks, and raises the capacity by as much.
+    pub fn add_free_chunks(&mut self, arena: ArenaId, count: u32) {
+        let range = self.space.add_range(arena, count);
+        self.add_capacity(u64::from(count) * self.space.arena(arena).chunk_size());
+        let mut steps =
+            Vec::from_iter(range.iter().flat_map(|slot| [Step::Create, Step::Map { slot, source: None }]));
+        steps.push(Step::Settle(range));
+        self.space.apply_all(&Plan { arena, stream: OURS, steps });
+    }
+
+    /// Gives an arena a chunk with no address, and raises the capacity by as much.
+    pub fn add_spare_chunk(&mut self, arena: ArenaId) {
+        self.add_capacity(self.space.arena(arena).chunk_size());
+        self.space.apply(arena, OURS, &Step::Create);
+    }
+
+    pub fn add_pool(&mut self) -> PoolId {
+        let pool = PoolId(self.space.arenas().len() as u32 / 2);
+        self.space.add_pool();
+        pool
+    }
+
+    /// Moves the free chunk at slot `from` to slot `to`, which leaves `from` stale.
+    pub fn remap(&mut self, from: u32, to: u32) {
+        let map = Step::Map { slot: Slot(to), source: Some(Slot(from)) };
+        self.space.apply_all(&plan(&[map, Step::Vacate(slots(from, 1)), Step::Settle(slots(to, 1))]));
     }
 
     /// Checks a plan and enters it, as the heap does.

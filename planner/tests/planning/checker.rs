@@ -231,6 +231,22 @@ fn a_registered_range_keeps_its_chunks_but_its_bytes_are_handed_out() {
 }
 
 #[test]
+fn the_chunks_on_either_side_of_a_registered_range_may_leave() {
+    let mut books = Books::drawn("F12");
+    books.space.set_range_registered(LARGE, units(4, 4), true);
+    accepts(&books, &[Vacate(slots(0, 1)), Vacate(slots(2, 1))]);
+    rejects(&books, &[Vacate(slots(1, 1))], Fault::DisturbsRegistration);
+}
+
+#[test]
+fn a_block_that_was_copied_in_pieces_keeps_its_contents_through_a_second_move() {
+    let books = Books::drawn("F1 M2 F5");
+    let first = motion(&books, 0, 0, 1);
+    let second = Move { from: first.destination(), ..motion(&books, 0, 5, 2) };
+    accepts(&books, &[Step::Move(first), Step::Move(second)]);
+}
+
+#[test]
 fn copies_keep_contents() {
     let books = Books::drawn("F2 M5 F1");
     accepts(&books, &[Step::Move(motion(&books, 0, 0, 2))]);
@@ -342,6 +358,6 @@ fn chunks_leave_and_return_in_order_and_only_in_a_quiet_sleeping_arena() {
         rejects(&books, &[*step], Fault::SkipsStage);
     }
     rejects(&books, &[UnmapHome(home), ReleaseHome(home), MapHome(home)], Fault::SkipsStage);
-    books.space.set_capacity(CHUNK);
+    books.space.set_capacity(2 * CHUNK - 1);
     rejects(&books, &round_trip[..3], Fault::ExceedsCapacity);
 }

@@ -1,9 +1,9 @@
 //! The choice between growing and remapping, growing buffers, and consolidation.
 
-use vmheap_planner::Step::{Claim, Map, Settle, Vacate};
-use vmheap_planner::{BlockFlags, BlockId, Bytes, Cost, Permissions, Plan, PoolId, Slot};
+use vmheap_planner::Step::{Claim, Create, ExpectGrowth, Map, Release, Vacate};
+use vmheap_planner::{BlockFlags, BlockId, Bytes, Cost, Permissions, Plan, Policy, PoolId, Slot, Step};
 
-use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, slots, units};
+use crate::books::{Books, CHUNK, LARGE, OURS, SMALL, THEIRS, UNIT, plan, slots, units};
 
 fn with_room(layout: &str) -> Books {
     let mut books = Books::drawn(layout);
@@ -16,6 +16,12 @@ fn allocate(books: &mut Books, size: Bytes) -> (BlockId, Cost) {
     let block = books.space.take(LARGE, OURS, size, BlockFlags::empty()).unwrap();
     books.policy.note_allocation(&books.space, size);
     (block, cost)
+}
+
+/// The unit at which a block of `count` units is placed.
+fn place(books: &mut Books, count: u64) -> u64 {
+    let (block, _) = allocate(books, count * UNIT);
+    books.space.block(block).offset.0 / UNIT
 }
 
 /// Tells the policy that requests have remapped this many chunks.
@@ -38,6 +44,15 @@ fn with_room_a_run_is_remapped_only_if_it_strands_little() {
 }
 
 #[test]
+fn within_the_slack_the_heap_grows_rather_than_remap() {
+    let created = |slack_ratio| {
+        let mut books = Books { policy: Policy::new(slack_ratio), ..with_room("U4 F4 U4") };
+        books.make_room(2 * CHUNK).unwrap().created
+    };
+    assert_eq!([0.0, 0.25].map(created), [1, 2]);
+}
+
+#[test]
 fn on_a_full_device_any_run_is_remapped() {
     let mut books = Books::drawn("U2 F8 U2 F8 U4");
     assert_eq!(books.make_room(3 * CHUNK).map(|cost| cost.mapped), Some(3));
@@ -53,18 +68,45 @@ fn the_price_rises_as_the_device_fills_and_as_a_loop_keeps_remapping() {
     assert!(!remaps(nearly_full));
 
     let mut restless = books;
-    note_remaps(&mut restless, 3000);
+    note_remaps(&mut restless, 1000);
+    assert!(remaps(restless.clone()));
+    note_remaps(&mut restless, 2000);
     assert!(!remaps(restless));
 }
 
 #[test]
 fn a_span_that_ends_at_a_gap_is_used_last() {
     let mut books = Books::drawn("U1 F6 U3 F2");
-    let offsets = [UNIT, 5 * UNIT, UNIT].map(|size| {
-        let (block, _) = allocate(&mut books, size);
-        books.space.block(block).offset.0 / UNIT
-    });
-    assert_eq!(offsets, [1, 2, 10]);
+    assert_eq!([1, 5, 1].map(|count| place(&mut books, count)), [1, 2, 10]);
+}
+
+#[test]
+fn once_there_are_gaps_a_huge_block_takes_the_smallest_span_of_either_kind() {
+    assert_eq!(place(&mut Books::drawn("F132 U4 F128"), 128), 0);
+    assert_eq!(place(&mut Books::drawn("F132 U4 F128 G4 U4"), 128), 136);
+    assert_eq!(place(&mut Books::drawn("F132 U4 F128 G4 U4"), 127), 0, "it is not huge");
+    assert_eq!(place(&mut Books::drawn("F128 U4 F132 G4 U4"), 128), 0);
+}
+
+#[test]
+fn a_block_about_as_large_as_a_growing_buffer_takes_the_high_end_of_a_span_that_it_nearly_fills() {
+    let start = |span: u64, count| {
+        let mut books = Books::drawn(&format!("F{span}"));
+        books.space.apply(LARGE, OURS, &ExpectGrowth(256 * UNIT));
+        place(&mut books, count)
+    };
+    assert_eq!(start(228, 224), 4);
+    assert_eq!(start(232, 224), 0, "it leaves too much");
+    assert_eq!(start(224, 220), 0, "it is too small to be the buffer");
+}
+
+#[test]
+fn a_buffer_that_has_outgrown_its_span_leaves_the_block_below_it_room_to_double() {
+    // The second takes one more chunk than it would right above the last block.
+    for layout in ["U4 F256 U4", "U4 F256 U1 F3"] {
+        assert!(place(&mut with_room(layout), 257) >= 264 + 257, "{layout}");
+    }
+    assert_eq!(place(&mut with_room("U4 F128 U4 F128 U4"), 257), 268, "no span was nearly as large");
 }
 
 #[test]
@@ -91,6 +133,46 @@ fn a_stream_takes_enough_of_the_largest_idle_run_for_several_requests() {
     let (_, cost) = allocate(&mut books, CHUNK);
     assert_eq!((cost, books.space.arena(LARGE).largest_free(OURS)), (Cost::default(), 3 * CHUNK));
     assert_eq!(books.space.arena(LARGE).largest_free(THEIRS), 16 * CHUNK);
+}
+
+#[test]
+fn after_many_handovers_a_stream_gets_memory_of_its_own_if_the_device_is_half_empty() {
+    let grows_after = |steps: &[Step], was_shared, capacity| {
+        let mut books = Books::drawn("F4");
+        books.space.set_capacity(capacity);
+        books.space.set_shared(was_shared);
+        for _ in 0..100 {
+            books.policy.note_plan(&books.space, &plan(steps));
+        }
+        books.space.set_shared(true);
+        books.space.apply(LARGE, THEIRS, &Claim(units(0, 4)));
+        books.make_room(CHUNK).unwrap().created > 0
+    };
+    let claim = Claim(units(0, 4));
+    assert!(grows_after(&[claim], true, 4 * CHUNK));
+    assert!(!grows_after(&[claim], true, 3 * CHUNK));
+    // None of these hands memory over.
+    assert!(!grows_after(&[claim], false, 4 * CHUNK));
+    assert!(!grows_after(&[Create, claim], true, 4 * CHUNK));
+    assert!(!grows_after(&[Release], true, 4 * CHUNK));
+}
+
+#[test]
+fn consolidation_is_wanted_only_after_a_free_run_of_the_default_large_arena_was_cut() {
+    let is_wanted_after = |arena, step, is_shared| {
+        let mut books = Books::drawn("F4");
+        books.space.set_shared(is_shared);
+        books.policy.note_plan(&books.space, &Plan { arena, ..plan(&[step]) });
+        let (block, _) = allocate(&mut books, CHUNK);
+        books.space.free(block);
+        books.policy.wants_to_consolidate(&books.space)
+    };
+    let (vacate, huge_claim) = (Vacate(slots(0, 1)), Claim(units(0, 128)));
+    assert!(is_wanted_after(LARGE, vacate, false));
+    assert!(is_wanted_after(LARGE, huge_claim, true));
+    assert!(!is_wanted_after(SMALL, vacate, false));
+    assert!(!is_wanted_after(LARGE, huge_claim, false));
+    assert!(!is_wanted_after(LARGE, Claim(units(0, 127)), true));
 }
 
 fn consolidation(books: &Books, wanted: Bytes) -> Option<Plan> {
@@ -137,8 +219,7 @@ fn a_loop_may_remap_a_quarter_of_its_peak_before_it_is_consolidated() {
 #[test]
 fn going_back_to_remembered_mappings_needs_no_budget() {
     let (mut books, mut cost) = (Books::drawn("U4 F32"), Cost::default());
-    let away = Map { slot: Slot(20), source: Some(Slot(4)) };
-    books.space.apply_all(&plan(&[away, Vacate(slots(4, 1)), Settle(slots(20, 1))]));
+    books.remap(4, 20);
     let plan = consolidation(&books, CHUNK).unwrap();
     books.carry_out(&plan, 8 * CHUNK, &mut cost);
     assert_eq!((books.free_spans(), cost.mapped), (vec![units(4, 32)], 0));

@@ -24,6 +24,15 @@ fn a_range_is_asked_for_only_if_it_would_let_the_request_succeed() {
 }
 
 #[test]
+fn a_request_may_take_every_address_that_an_arena_can_have_but_no_more() {
+    let books = without_addresses(Bytes::MAX);
+    let all = books.space.arena(LARGE).unreserved();
+    let size = all.extent(CHUNK).size();
+    assert_eq!(books.planner().route(request(size)), Route::Extend { arena: LARGE, slots: all.count() });
+    assert_eq!(books.planner().route(request(size + 512)), Route::Exhausted);
+}
+
+#[test]
 fn nothing_reaches_from_one_range_into_the_next() {
     let mut books = without_addresses(2 * CHUNK);
     let blocks = [(); 2].map(|()| {
@@ -35,6 +44,8 @@ fn nothing_reaches_from_one_range_into_the_next() {
     }
     let arena = books.space.arena(LARGE);
     assert_eq!((arena.ranges(), arena.largest_free(OURS)), (&[slots(0, 1), slots(2, 1)][..], CHUNK));
+    assert_eq!([0, 1, 2, 3].map(|slot| arena.has_address(Slot(slot))), [true, false, true, false]);
+    assert_eq!((arena.slot_count(), arena.unreserved().start), (2, Slot(4)));
     let between = plan(&[Map { slot: Slot(1), source: Some(Slot(0)) }]);
     assert_eq!(check(&books.space, Permissions::ALL, &between, 0).unwrap_err().fault, Fault::SlotUnavailable);
     assert_eq!(books.make_room(2 * CHUNK).map(|cost| (cost.created, cost.mapped)), Some((0, 2)));
@@ -63,5 +74,6 @@ fn islands_are_joined_in_a_new_range_if_there_is_no_room_between_them() {
         books.space.take(LARGE, OURS, 6 * UNIT, BlockFlags::MOVABLE).unwrap();
     }
     assert_eq!(books.with(Permissions { extend: false, ..Permissions::ALL }).make_room(6 * UNIT), None);
+    assert_eq!(books.planner().route(request(6 * UNIT)), Route::Extend { arena: LARGE, slots: 6 });
     assert!(books.make_room(6 * UNIT).is_some_and(|cost| cost.copies > 0));
 }

@@ -43,6 +43,9 @@ fn among_many_blocks_one_that_awaits_another_stream_is_waited_for_on_the_device(
     let block = books.space.take(LARGE, OURS, CHUNK, BlockFlags::empty()).unwrap();
     books.space.use_until_freed(block, THEIRS);
     books.space.free(block);
+    // Taking this pool's chunk instead would cost four driver calls.
+    let other = books.add_pool();
+    books.add_free_chunks(other.large(), 1);
     assert_eq!(books.make_room(CHUNK), Some(Cost { stream_waits: 1, ..Cost::default() }));
 }
 

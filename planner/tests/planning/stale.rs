@@ -1,7 +1,7 @@
 //! Remembered mappings: how many are kept, and how windows use them.
 
 use vmheap_planner::Step::{Map, Settle, Unmap, Vacate};
-use vmheap_planner::{BlockFlags, Epoch, Mark, Marks, Permissions, Route, Slot, Sweep};
+use vmheap_planner::{BlockFlags, Epoch, Mark, Marks, Permissions, Route, Slot, Slots, Sweep};
 
 use crate::books::{Books, CHUNK, LARGE, OURS, plan, request, slots};
 
@@ -19,6 +19,13 @@ fn wanderers(count: u32) -> Books {
     books
 }
 
+/// Makes these slots stale, with no work on them.
+fn alias_first_chunk(books: &mut Books, stale: Slots) {
+    books
+        .space
+        .apply_all(&plan(&Vec::from_iter(stale.iter().map(|slot| Map { slot, source: Some(Slot(0)) }))));
+}
+
 #[test]
 fn past_the_cap_the_oldest_finished_sixteenth_is_unmapped() {
     let swept = |count| {
@@ -29,6 +36,14 @@ fn past_the_cap_the_oldest_finished_sixteenth_is_unmapped() {
     };
     assert_eq!(swept(12_288), None);
     assert_eq!(swept(12_289), Some((0..769).map(|slot| Unmap(Slot(slot))).collect()));
+}
+
+#[test]
+fn the_slots_of_chunks_on_their_way_out_do_not_count_towards_the_cap() {
+    let mut books = Books::drawn("F8 G50000");
+    alias_first_chunk(&mut books, slots(2, 12_288));
+    books.space.apply_all(&plan(&[Vacate(slots(1, 1))]));
+    assert_eq!(books.planner().plan_sweep(LARGE, OURS, Sweep::Surplus), Some(plan(&[Unmap(Slot(1))])));
 }
 
 #[test]
@@ -58,14 +73,30 @@ fn a_window_that_remembers_two_chunks_beats_one_that_remembers_one_twice() {
 }
 
 #[test]
+fn a_window_avoids_a_chunk_that_is_still_in_use_at_two_of_its_slots() {
+    let mut books = Books::drawn("U4 U4 G4 U4 G4 U4 F4 U4");
+    books.space.free(books.blocks[1]);
+    books.remap(1, 2);
+    books.remap(2, 4);
+    assert_eq!(books.make_room(2 * CHUNK).map(|cost| (cost.mapped, cost.unmapped)), Some((2, 0)));
+}
+
+#[test]
+fn an_unmapping_is_worth_it_if_it_saves_a_mapping() {
+    let mut books = Books::drawn("U4 G8 U4 G8 U4 F4 U4 F4 U4");
+    let aliases = [(4, 7), (5, 0)].map(|(slot, source)| Map { slot: Slot(slot), source: Some(Slot(source)) });
+    books.space.apply_all(&plan(&aliases));
+    assert_eq!(books.make_room(2 * CHUNK).map(|cost| (cost.mapped, cost.unmapped)), Some((1, 1)));
+}
+
+#[test]
 fn a_window_goes_round_stale_slots_that_can_neither_go_nor_serve() {
     let mut books = Books::drawn("U4 U4 G4 U4 U4 G4 U4 G4 U4 F8 U4");
     books.add_capacity(CHUNK);
     [1, 2].into_iter().for_each(|block| _ = books.space.free(books.blocks[block]));
     // One chunk is free and was in use at slots 1 and 2. The one that was at 3 is in a block again.
     for (from, to) in [(1, 2), (3, 7), (2, 5)] {
-        let map = Map { slot: Slot(to), source: Some(Slot(from)) };
-        books.space.apply_all(&plan(&[map, Vacate(slots(from, 1)), Settle(slots(to, 1))]));
+        books.remap(from, to);
     }
     books.space.take_at(LARGE, OURS, Slot(7).start(CHUNK), CHUNK, BlockFlags::empty());
     assert_eq!(books.make_room(3 * CHUNK).map(|cost| (cost.mapped, cost.unmapped)), Some((3, 0)));
@@ -74,20 +105,19 @@ fn a_window_goes_round_stale_slots_that_can_neither_go_nor_serve() {
 #[test]
 fn at_the_limit_nothing_is_remapped_without_permission_to_unmap() {
     let remaps = |count| {
-        let mut books = wanderers(count).with(Permissions { unmap: false, ..Permissions::ALL });
-        let (top, _) = books.space.arena(LARGE).homes().last().unwrap();
-        books.space.take_at(LARGE, OURS, Slot(top.0 - 64).start(CHUNK), CHUNK, BlockFlags::empty());
-        books.make_room(127 * CHUNK).is_some()
+        let mut books =
+            Books::drawn("F4 U4 F4 U4 G80000").with(Permissions { unmap: false, ..Permissions::ALL });
+        alias_first_chunk(&mut books, slots(8, count));
+        books.make_room(2 * CHUNK).is_some()
     };
-    assert_eq!([16_256, 16_384].map(remaps), [true, false]);
+    assert_eq!([16_383, 16_384].map(remaps), [true, false]);
 }
 
 #[test]
 fn a_join_goes_round_a_stale_slot_that_is_still_in_use() {
     let mut books = Books::drawn("M6 F2 G4 M6 F2 G4 M6 F2 U4");
     books.space.free(books.blocks[3]);
-    let away = [Map { slot: Slot(55), source: Some(Slot(8)) }, Vacate(slots(8, 1)), Settle(slots(55, 1))];
-    books.space.apply_all(&plan(&away));
+    books.remap(8, 55);
     books.space.take(LARGE, OURS, CHUNK, BlockFlags::empty()).unwrap();
     assert_eq!(books.make_room(3 * CHUNK / 2).map(|cost| (cost.unmapped, cost.host_waits)), Some((0, 0)));
 }
