@@ -1,6 +1,6 @@
 //! Each rule of the predictor, and the edge where its comparison is an equality.
 
-use vmheap::{Config, Heap, Rule};
+use vmheap::{Block, Config, Heap, Rule, Work};
 
 use crate::support::{GIB, KIB, MIB, PAGE, Scene, config, eager, layout};
 
@@ -117,4 +117,45 @@ fn only_the_asking_streams_spans_count() {
     let other = heap.new_stream().unwrap();
     assert!(!heap.needs_compact(&[MIB]) && heap.try_alloc_batch(&[MIB]));
     assert!(heap.on(&other).needs_compact(&[MIB]) && !heap.on(&other).try_alloc_batch(&[MIB]));
+}
+
+/// Twenty chunks and a half.
+const UNEVEN: u64 = 41 * PAGE / 2;
+
+/// A heap with two free spans of `UNEVEN` bytes, and the blocks around them. Its next allocation would gather the whole
+/// chunks of both into one span, which is too short for two such blocks.
+fn due_for_consolidation() -> (Heap, [Block; 3]) {
+    let heap = Heap::sim(eager(config(GIB, PAGE))).unwrap();
+    // A consolidation may remap only half as much as requests have.
+    for _ in 0..2 {
+        let [a, b, c, d] = heap.alloc_batch([22 * PAGE, PAGE, 22 * PAGE, PAGE]).unwrap();
+        drop((a, c));
+        drop((heap.alloc(44 * PAGE).unwrap(), b, d));
+        heap.trim().unwrap();
+    }
+    let [a, b, c, d] = heap.alloc_batch([UNEVEN, 3 * PAGE / 2, UNEVEN, 3 * PAGE / 2]).unwrap();
+    // These teach the heap how little is usually in use, and the trim has it watch for less.
+    for _ in 0..32 {
+        drop(heap.alloc(2 * PAGE).unwrap());
+    }
+    heap.trim().unwrap();
+    let e = heap.alloc(2 * PAGE).unwrap();
+    drop((a, c));
+    (heap, [b, d, e])
+}
+
+#[test]
+fn a_consolidation_does_not_take_away_room_that_the_program_was_told_of() {
+    const SIZES: [u64; 2] = [UNEVEN; 2];
+    let work_after = |ask: fn(&Heap)| {
+        let (heap, _kept) = due_for_consolidation();
+        ask(&heap);
+        let before = heap.work();
+        let _blocks = SIZES.map(|size| heap.alloc(size).unwrap());
+        heap.work().since(&before)
+    };
+    assert!(work_after(|_| {}).created > 0, "a heap that has promised nothing gives up the half chunks");
+    assert!(work_after(|heap| assert!(!heap.try_alloc_batch(&[GIB]))).created > 0, "a no promises nothing");
+    assert_eq!(work_after(|heap| assert!(heap.try_alloc_batch(&SIZES))), Work::default());
+    assert_eq!(work_after(|heap| assert!(heap.compact_for(&SIZES).unwrap().fits)), Work::default());
 }
