@@ -2,11 +2,11 @@
 
 use vmheap_planner::Step::{Create, Map, Vacate};
 use vmheap_planner::{
-    ArenaId, BlockFlags, ChunkId, Cost, Permissions, PoolId, Request, Route, Rules, Slot, State, Sweep,
-    Totals, plan_sleep, plan_wake,
+    BlockFlags, ChunkId, Cost, Permissions, PoolId, Request, Route, Rules, Slot, State, Sweep, Totals,
+    plan_sleep, plan_wake,
 };
 
-use crate::books::{Books, CHUNK, LARGE, OURS, THEIRS, UNIT, plan, request, rules, slots};
+use crate::books::{Books, CHUNK, LARGE, OURS, SMALL, THEIRS, UNIT, plan, request, rules, slots};
 
 #[test]
 fn a_block_remembers_its_padding_pins_and_ordered_streams() {
@@ -124,10 +124,10 @@ fn a_chunk_on_its_way_out_is_waited_for_and_used_again() {
 
 #[test]
 fn a_small_arenas_free_chunk_is_given_up_so_that_copying_can_succeed() {
-    let (mut books, small) = (Books::drawn("M2 F2 M2 F2"), ArenaId(0));
+    let mut books = Books::drawn("M2 F2 M2 F2");
     books.add_capacity(CHUNK);
-    books.space.add_range(small, 8);
-    books.serve(Request { arena: small, ..request(512) }, &mut Cost::default()).unwrap();
+    books.space.add_range(SMALL, 8);
+    books.serve(Request { arena: SMALL, ..request(512) }, &mut Cost::default()).unwrap();
     let cost = books.make_room(8 * UNIT).unwrap();
     assert_eq!((cost.released, cost.created, cost.moved_blocks), (1, 1, 1));
 }

@@ -86,6 +86,11 @@ impl Books {
         Self::with_rules(parts, |_| {})
     }
 
+    /// A full device with thousands of fixed blocks, after the given parts.
+    pub fn crowded(parts: &[(Kind, Bytes)]) -> Self {
+        Self::new(&[parts, &[(Kind::Fixed, CHUNK / 4096); 4096]].concat())
+    }
+
     pub fn empty(rules: Rules) -> Self {
         Self {
             space: Space::new(rules),

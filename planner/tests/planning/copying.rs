@@ -105,6 +105,8 @@ fn a_slide_goes_on_to_a_gap_if_that_saves_mappings() {
 #[test]
 fn a_slide_counts_on_each_free_chunk_that_can_be_remapped_and_on_no_other() {
     costs_at_most(Books::drawn("F8 U1 F3 M1 F3"), 14, (1, 1, 2));
+    costs_at_most(nearly_full("F6 M3 F1 M1 F2 M2 F1 U4"), 12, (3, 2, 3));
+    costs_at_most(nearly_full("F2 U2 F1 M3 F1 M1 F8 M5 F3 M6 F1 U7"), 15, (12, 3, 4));
     costs_at_most(Books::drawn("F1 M2 M10 F2 M5 F1 U19"), 4, (17, 14, 0));
     costs_at_most(without_remapping(nearly_full("F5 M5 F1 U12 F3 M9 M14 F3")), 8, (23, 8, 1));
 }
@@ -144,6 +146,22 @@ fn a_join_takes_the_chunks_that_strand_the_most_for_their_contents_and_no_more()
     costs_at_most(Books::drawn("F1 M7 F3 M7 F2"), 6, (14, 5, 5));
     costs_at_most(Books::drawn("F3 M9 G8 M7 F3 M6"), 5, (15, 5, 5));
     costs_at_most(nearly_full("F5 M2 F2 M4 U2 F1"), 10, (2, 2, 3));
+}
+
+/// Only the two starting points with the lowest estimates are tried there, so the estimates have to be right.
+#[test]
+fn among_many_blocks_the_cheapest_place_to_copy_is_still_found() {
+    let crowded = |layout| Books::crowded(&parse(layout));
+    costs_at_most(crowded("F2 M4 F2 M2 F2 M4 F1 U3"), 5, (2, 1, 0));
+    costs_at_most(crowded("F3 M2 F2 M6 F6 U1 F2 U6"), 13, (8, 2, 0));
+    costs_at_most(crowded("F7 M4 F3 M1 F1 M4 F1 M3"), 12, (9, 3, 0));
+    costs_at_most(crowded("F3 M7 F1 M4 F6 M7 F2 M8 F2"), 9, (11, 4, 0));
+    costs_at_most(crowded("F1 M9 F1 M12 F2 M15 F4 M16 F3 M1"), 6, (16, 4, 0));
+    costs_at_most(crowded("F1 M6 F3 M11 F3 G4 M10 F3 M18 F1 G8 M6 F3 M10 F3 M10"), 6, (10, 4, 0));
+
+    let mut with_whole_chunks = crowded("F8 M4 F3 M4 F2 M1 F5 M4 F7 M3 F1 M3 F3");
+    with_whole_chunks.add_capacity(CHUNK);
+    costs_at_most(with_whole_chunks, 30, (15, 6, 8));
 }
 
 #[test]

@@ -24,14 +24,9 @@ fn chunks_are_taken_from_many_pools_in_a_few_rounds_and_from_no_more_than_needed
     assert!(cost.released == 80 && rounds.get() <= 5, "{cost:?} in {rounds:?}");
 }
 
-/// A full device with thousands of blocks, after the given parts.
-fn crowded(parts: &[(Kind, u64)]) -> Books {
-    Books::new(&[parts, &[(Kind::Fixed, CHUNK / 4096); 4096]].concat())
-}
-
 #[test]
 fn among_many_blocks_the_small_spans_of_two_streams_are_still_joined_before_a_request_fails() {
-    let mut books = crowded(&[(Kind::Free, CHUNK / 2), (Kind::Fixed, CHUNK / 2)]);
+    let mut books = Books::crowded(&[(Kind::Free, CHUNK / 2), (Kind::Fixed, CHUNK / 2)]);
     books.space.set_shared(true);
     books.space.apply(LARGE, THEIRS, &Step::Claim(Extent::at(Offset::ZERO, CHUNK / 4)));
     assert_eq!(books.make_room(CHUNK / 2), Some(Cost::default()));
@@ -39,7 +34,7 @@ fn among_many_blocks_the_small_spans_of_two_streams_are_still_joined_before_a_re
 
 #[test]
 fn among_many_blocks_one_that_awaits_another_stream_is_waited_for_on_the_device() {
-    let mut books = crowded(&[(Kind::Free, CHUNK)]);
+    let mut books = Books::crowded(&[(Kind::Free, CHUNK)]);
     let block = books.space.take(LARGE, OURS, CHUNK, BlockFlags::empty()).unwrap();
     books.space.use_until_freed(block, THEIRS);
     books.space.free(block);
