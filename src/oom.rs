@@ -221,9 +221,13 @@ impl fmt::Display for Remedy {
             Self::FreeTheDevice => {
                 "stopping whatever else holds memory on the device, since the driver refused more"
             }
-            Self::EndTheCapture => "trimming before the capture, during which the heap can only grow",
+            Self::EndTheCapture => {
+                "trimming before the capture (empty_cache, under PyTorch), since during it the heap can only grow"
+            }
             Self::EnableRemapping => "remapping (FLAGS_vmm_remap=true)",
-            Self::MovableBlocks => "movable blocks, unpinned and with compaction allowed",
+            Self::MovableBlocks => {
+                "movable blocks, unpinned and with compaction allowed (PyTorch's tensors cannot be movable)"
+            }
             Self::SmallerChunks => "smaller chunks (FLAGS_vmm_chunk_size_in_mb)",
             Self::DropGraphs => "dropping graphs, or putting their pools to sleep",
             Self::MoreAddresses => "more addresses: a higher limit (ulimit -v), fewer pools, or a fresh pool",

@@ -50,7 +50,10 @@ Exit status:
   1  it ran out of memory
   2  the input, an option or a flag is wrong, or the driver failed
   3  a block's contents were corrupted
-  4  it completed, but failed --max-reserved, --max-driver-ms or --require-rescue";
+  4  it completed, but failed --max-reserved, --max-driver-ms or --require-rescue
+
+The status leaves out any request that failed in the recording, so a snapshot of a dead job normally
+gives 0. To fail unless vmheap gets past that request, add --require-rescue.";
 
 const DOCTOR_NOTES: &str = "\
 Use an idle GPU: the checks fill its memory several times.

@@ -14,7 +14,8 @@ usage: python -m vmheap [--cpu] (PROGRAM | -m MODULE | -c CODE) [ARGUMENT ...]
        torchrun [OPTION ...] -m vmheap PROGRAM [ARGUMENT ...]
 
 Runs a Python program, unchanged, with vmheap in place of PyTorch's CUDA allocator.
-Python processes that the program starts use vmheap too.
+Python processes that the program starts use vmheap too. For a command that you cannot start
+this way, such as `vllm serve`, set VMHEAP_TORCH=cuda instead.
 
   --cpu       manage CPU tensors instead, so that you can try vmheap with no GPU
   --prebuild  compile the small C++ library that connects vmheap to the installed PyTorch, and
@@ -36,6 +37,17 @@ def _interpreter_options() -> list[str]:
     return [option for option in before if option != "-"]
 
 
+def _mistake(own: set[str], arguments: list[str]) -> str | None:
+    """Why the arguments that follow our own options are not a program to run."""
+    if not arguments:
+        return "name a program to run"
+    if arguments[0].startswith("--"):
+        return f"there is no option {arguments[0]}; a program's own options go after its name"
+    if "--prebuild" in own:
+        return "--prebuild runs no program, so give it alone"
+    return None
+
+
 def _main(arguments: list[str]) -> int:
     own = set()
     while arguments and arguments[0] in ("--cpu", "--prebuild", "--check", "--help", "-h"):
@@ -51,8 +63,8 @@ def _main(arguments: list[str]) -> int:
     if "--prebuild" in own and not arguments:
         print(_build.prebuild(target))
         return 0
-    if "--prebuild" in own or not arguments or arguments[0].startswith("--"):
-        print(_USAGE, file=sys.stderr)
+    if mistake := _mistake(own, arguments):
+        print(f"{_USAGE}\n\nvmheap: {mistake}", file=sys.stderr)
         return 2
     if obstacle := _inherit.obstacle():
         raise Error(obstacle)

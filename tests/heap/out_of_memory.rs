@@ -33,7 +33,8 @@ fn every_figure() {
         oom.to_string(),
         format!(
             "out of memory: fragmentation: 9.50 MiB is unused, but in pieces that cannot be joined, under a memory \
-             fraction of 0.625 (20.00 MiB). What would help: movable blocks, unpinned and with compaction allowed; or \
+             fraction of 0.625 (20.00 MiB). What would help: movable blocks, unpinned and with compaction allowed \
+             (PyTorch's tensors cannot be movable); or \
              smaller chunks (FLAGS_vmm_chunk_size_in_mb); or a higher memory fraction; or about 4.00 MiB more \
              capacity. The request was for 8.00 MiB. Of a capacity of 20.00 MiB, 20.00 MiB is reserved: 6.50 MiB \
              live, 4.00 MiB awaiting streams or graphs, and 9.50 MiB free. The largest free span is 7.00 MiB, and \

@@ -75,7 +75,7 @@ fn tuning(job: &Job, comparison: &Comparison) -> Option<String> {
     let kept = comparison.vmheap.oom.as_ref()?.cause.private;
     (peak.saturating_add(kept) <= capacity).then(|| {
         format!(
-            "What is requested peaks at only {}, so `vmheap tune --capacity {option}` may find flags with which it fits.",
+            "The job needs only {} at once, so `vmheap tune FILE --capacity {option}` may find flags with which it fits.",
             size(peak)
         )
     })
@@ -97,9 +97,9 @@ fn worst_line(job: &Job) -> Option<String> {
     match order {
         Order::Pinned if worst.pinned == 0 => None,
         Order::Pinned => Some(format!(
-            "The most free memory, {}, was pinned by {blocks} ({bytes}) allocated here: {line}.",
+            "The line most to blame kept {} of free memory from being used, with {blocks} ({bytes}): {line}.",
             size(worst.pinned)
         )),
-        Order::Size => Some(format!("The most memory, {bytes}, was in {blocks} allocated here: {line}.")),
+        Order::Size => Some(format!("The line that held the most memory had {bytes} in {blocks}: {line}.")),
     }
 }

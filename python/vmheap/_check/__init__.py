@@ -75,19 +75,26 @@ def main(arguments: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m vmheap --check",
-        description="Runs the doctor, and then compares vmheap with PyTorch's own allocators on real workloads. "
-        "Use an idle GPU: one stage fills it.",
+        description="Tests the GPU's driver, and then runs small PyTorch programs under vmheap and under PyTorch's own "
+        "allocators, to compare their results, memory and speed. Use an idle GPU: the check fills its memory.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--cpu", action="store_true", help="run what CPU tensors can, with no GPU")
+    add("--cpu", action="store_true", help="use CPU tensors, and skip the stages that need a GPU")
     add("--only", metavar="NAME", action="append", default=[], help="run this stage alone; may be repeated")
-    add("--report", metavar="FILE", type=Path, default="vmheap-check.json", help="default: %(default)s")
+    add(
+        "--report",
+        metavar="FILE",
+        type=Path,
+        default="vmheap-check.json",
+        help="where to write the JSON report; default: %(default)s",
+    )
     add(
         "--budget",
         metavar="SECONDS",
         type=_seconds,
-        help="the time to aim for, by cutting searches for a smallest limit short; default: 480, or 60 with --cpu",
+        help="the total time to aim for. The searches for the least memory that each program needs are cut short to "
+        "meet it; default: 480, or 60 with --cpu",
     )
     add(
         "--timeout",

@@ -92,7 +92,11 @@ def _locate(device: torch.device | str | int | None) -> tuple[str, int]:
         device = "cpu" if list(_layer.installed) == ["cpu"] else "cuda"
     place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if place.type not in _layer.installed:
-        raise Error(f"vmheap is not installed for {place.type}; call vmheap.torch.install() first")
+        call = "install('cpu')" if place.type == "cpu" else "install()"
+        raise Error(
+            f"vmheap is not installed for {place.type}; call vmheap.torch.{call} first, or ask "
+            "vmheap.torch.is_installed() if the program also runs without vmheap"
+        )
     if place.type == "cpu":
         return "cpu", 0
     current = torch.cuda.current_device()  # which also starts CUDA
