@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 
 from conftest import PROGRAMS, python
 from vmheap.torch import _build
@@ -23,7 +24,18 @@ def test_the_launcher_leaves_the_program_as_it_is(tmp_path):
     alone = python("-O", *arguments, status=7)
     for launcher in (["-O", "-m", "vmheap"], ["-Om", "vmheap"], ["-O", "-mvmheap"]):
         assert python(*launcher, *arguments, status=7) == alone
-    assert python("-m", "vmheap", status=2).startswith("usage:")
+    mistakes = {(): "name a program", ("--gpu", "x.py"): "no option --gpu", ("--prebuild", "x.py"): "give it alone"}
+    for wrong, reason in mistakes.items():
+        output = python("-m", "vmheap", *wrong, status=2)
+        assert output.startswith("usage:") and reason in output.splitlines()[-1]
+
+
+def test_a_command_runs_on_the_stub():
+    script = PROGRAMS.with_name("run_on_stub.py")
+    program = "import sys, torch; print(torch.cuda.mem_get_info()[1] >> 20); sys.exit(7)"
+    output = python(script, sys.executable, "-m", "vmheap", "-c", program, status=7, STRICT_CUDA_MEMORY="300MiB")
+    assert output.splitlines()[-1] == "300"
+    assert "there is no program train.py" in python(script, "train.py", status=2)
 
 
 def test_forking_before_and_after_cuda_starts(gpu):
