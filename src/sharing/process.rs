@@ -28,7 +28,7 @@ const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(2);
 /// Held for reading while `OPEN` is locked or out of date, and for writing across a fork. These are the standard
 /// library's locks because they, unlike `parking_lot`'s, have no table of threads that a child would inherit.
 static FORK_GATE: RwLock<()> = RwLock::new(());
-static OPEN: Mutex<Open> = Mutex::new(Open { descriptors: BTreeSet::new(), socket_files: Vec::new() });
+static OPEN: Mutex<Open> = Mutex::new(Open { descriptors: BTreeSet::new(), socket_files: BTreeSet::new() });
 /// What a child's descriptors are pointed at.
 static PLACEHOLDER: OnceLock<OwnedFd> = OnceLock::new();
 
@@ -42,7 +42,7 @@ thread_local! {
 
 struct Open {
     descriptors: BTreeSet<RawFd>,
-    socket_files: Vec<PathBuf>,
+    socket_files: BTreeSet<PathBuf>,
 }
 
 fn open() -> MutexGuard<'static, Open> {
@@ -156,14 +156,14 @@ pub(super) struct SocketFile(PathBuf);
 
 impl SocketFile {
     pub(super) fn new(path: PathBuf) -> Self {
-        between_forks(|| open().socket_files.push(path.clone()));
+        between_forks(|| open().socket_files.insert(path.clone()));
         Self(path)
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if between_forks(|| open().socket_files.extract_if(.., |path| *path == self.0).count() > 0) {
+        if between_forks(|| open().socket_files.remove(&self.0)) {
             let _ = fs::remove_file(&self.0);
         }
     }

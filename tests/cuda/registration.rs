@@ -89,6 +89,7 @@ fn a_range_of_the_default_pool_lies_within_one_live_block() {
     let raw = heap.on(&stream).alloc_raw(CHUNK).unwrap();
     let view = heap.register(owned.address() + CHUNK + 8, CHUNK - 8).unwrap();
     assert_eq!((view.chunks().address, view.chunks().count), (owned.address() + CHUNK, 1));
+    assert_eq!((view.address(), view.size()), (owned.address() + CHUNK + 8, CHUNK - 8));
     assert_eq!(heap.register(raw, CHUNK).unwrap().chunks().count, 1);
     for (address, size) in [(owned.address(), 0), (owned.address() + 8, 3 * CHUNK), (raw, u64::MAX)] {
         assert!(matches!(heap.register(address, size), Err(Error::InvalidArgument(_))));
@@ -100,6 +101,18 @@ fn a_range_of_the_default_pool_lies_within_one_live_block() {
         assert!(matches!(heap.register(address, 1), Err(Error::UnknownAddress(it)) if it == address));
     }
     assert!(matches!(heap.alloc(0).unwrap().register(), Err(Error::InvalidArgument(_))));
+}
+
+/// The test driver's reservations are adjacent, so one arena's first byte is just past another's last.
+#[test]
+fn the_first_block_of_every_arena_is_found_by_its_address() {
+    let _gpu = Gpu::new();
+    let (heap, stream) = heap_of(6);
+    let pools = [heap.default_pool(), heap.new_pool().unwrap(), heap.new_pool().unwrap()];
+    let blocks = pools.each_ref().map(|pool| [KIB, CHUNK].map(|size| pool.on(&stream).alloc(size).unwrap()));
+    for block in blocks.as_flattened() {
+        assert_eq!(heap.register(block.address(), block.size()).unwrap().range(), block.range());
+    }
 }
 
 #[test]
@@ -127,6 +140,14 @@ fn a_range_of_a_pool_keeps_its_memory_while_blocks_come_and_go_in_it() {
     assert_eq!(physical_chunks(&gpu, &registration), physical);
     drop(registration);
     assert_empty(&gpu, &heap);
+}
+
+#[test]
+fn a_driver_that_reports_success_but_gives_no_descriptor_is_an_error() {
+    let gpu = Gpu::new();
+    let registration = heap_of(1).0.alloc(CHUNK).unwrap().register().unwrap();
+    gpu.fail_nth("cuMemExportToShareableHandle", 1, 0);
+    assert!(registration.export_chunk(0).unwrap_err().to_string().contains("it gave no descriptor"));
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Exporting and importing blocks. Where one process will do, a second heap of this one imports: the driver then sees
 //! races between the two sides.
 
+mod by_hand;
 mod faults;
 mod peer;
 
+use std::os::unix::fs::PermissionsExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -73,6 +75,22 @@ fn sixteen_gibibytes_and_a_thousand_blocks_travel_within_few_descriptors() {
 }
 
 #[test]
+fn imports_from_two_exporters_in_turn_take_few_descriptors() {
+    let gpu = Gpu::new();
+    let blocks = [1, 2].map(|seed| {
+        let (heap, stream) = heap_of(1);
+        gpu.stamped(heap.on(&stream), KIB, seed)
+    });
+    let mut receiver = Peer::new();
+    receiver.run("limit-files 32");
+    for _ in 0..20 {
+        for (block, seed) in blocks.iter().zip(1..) {
+            receiver.import(&block.export().unwrap()).run(&format!("verify {seed}"));
+        }
+    }
+}
+
+#[test]
 fn the_receiver_reserves_what_it_maps_and_small_blocks_share_a_mapping() {
     let gpu = Gpu::new();
     let ((sender, stream), (receiver, own)) = (heap_of(8), heap_of(1));
@@ -86,6 +104,11 @@ fn the_receiver_reserves_what_it_maps_and_small_blocks_share_a_mapping() {
         blocks.map(|block| receiver.import(&block.export().unwrap()).unwrap()).collect();
     assert_eq!((gpu.get("reserved_addresses") - addresses, gpu.live().mappings - mappings), (3 * CHUNK, 3));
     assert_eq!((gpu.calls("cuMemImportFromShareableHandle"), receiver.memory_reserved()), (3, 0));
+
+    // The mapping is still shared after one of its imports has gone.
+    drop(imports.remove(0));
+    imports.insert(0, receiver.import(&small[0].export().unwrap()).unwrap());
+    assert_eq!(gpu.live().mappings - mappings, 3);
     while !imports.is_empty() {
         for (imported, seed) in imports.iter().rev().zip((1..=4).rev()) {
             gpu.verify(&own, imported, seed);
@@ -194,6 +217,7 @@ fn an_exported_block_does_not_move() {
     let handles = [&a, &b].map(|block| block.export().unwrap());
     assert_out_of_memory(heap.alloc(CHUNK));
     let imports = handles.map(|handle| receiver.import(&handle).unwrap());
+    assert_eq!(a.import_counts().unwrap().map(|it| it.open), Some(1));
     [&a, &b].iter().for_each(|block| block.withdraw_export().unwrap());
     assert_out_of_memory(heap.alloc(CHUNK));
     gpu.verify(&own, &imports[1], 3);
@@ -298,6 +322,8 @@ fn containers_meet_in_a_folder_that_each_may_know_by_another_path() {
     std::fs::create_dir(&folder).unwrap();
     let handle = block.export().unwrap();
     Peer::new().import(&handle).run("verify 1");
+    let socket = folder.read_dir().unwrap().next().unwrap().unwrap();
+    assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600, "only its user may connect");
 
     std::fs::rename(&folder, &moved).unwrap();
     Peer::new().fails_to_import(&handle, "FLAGS_vmm_share_dir");
@@ -344,6 +370,22 @@ fn a_chunk_that_is_refused_its_handle_type_later_goes_without() {
     drop(plain);
     assert_empty(&gpu, &heap);
     heap.alloc(2 * CHUNK).unwrap().export().unwrap();
+}
+
+#[test]
+fn a_host_heaps_import_is_read_and_written_through_its_pointer() {
+    // The tests that fork or count on descriptors' numbers must not run beside this one.
+    let _gpu = Gpu::new();
+    let [sender, receiver] = [(); 2].map(|()| Heap::host(config(2)).unwrap());
+    let (_before, mut block) = (sender.alloc(KIB).unwrap(), sender.alloc(4).unwrap());
+    block.write(0, b"ping").unwrap();
+    let imported = receiver.import(&block.export().unwrap()).unwrap();
+    assert_eq!((imported.as_ptr() as u64, imported.size()), (imported.address(), 4));
+    // SAFETY: it is four bytes of host memory, which nobody else is using.
+    assert_eq!(&unsafe { imported.as_ptr().cast::<[u8; 4]>().replace(*b"pong") }, b"ping");
+    let mut bytes = [0; 4];
+    block.read(0, &mut bytes).unwrap();
+    assert_eq!(&bytes, b"pong");
 }
 
 #[test]

@@ -1,41 +1,22 @@
 //! Sharing when the other process, the handle or the driver is at fault.
 
-use std::os::fd::OwnedFd;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use strict_gpu::{ANY_CALL, Gpu};
 use vmheap::{Error, Heap, ShareHandle, SharingError};
 
+use super::by_hand::{CLOSE, Connection, FETCH, FORGET, Listener, OPEN, fill_backlog};
 use super::peer::Peer;
 use super::{eventually, why_not};
 use crate::rig::*;
 
 const NOBODY: u32 = 65534;
-
-/// A connection to the test's own exporter that does not go through vmheap.
-fn connect_by_hand(handle: &ShareHandle) -> OwnedFd {
-    let id: String = handle.to_bytes()[24..32].iter().map(|byte| format!("{byte:02x}")).collect();
-    let address = SocketAddrUnix::new_abstract_name(format!("vmheap-{id}").as_bytes()).unwrap();
-    let socket =
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
-    net::connect(&socket, &address).unwrap();
-    socket
-}
-
-fn send_words(socket: &OwnedFd, words: &[u64], rest: &[u8]) -> rustix::io::Result<usize> {
-    let message: Vec<u8> =
-        words.iter().flat_map(|word| word.to_le_bytes()).chain(rest.iter().copied()).collect();
-    net::send(socket, &message, SendFlags::NOSIGNAL)
-}
-
-/// How long the reply is. 0 if the exporter has hung up.
-fn reply_length(socket: &OwnedFd) -> usize {
-    net::recv(socket, &mut [0; 512], RecvFlags::empty()).map_or(0, |(length, _)| length)
-}
 
 #[test]
 fn a_handle_that_has_been_damaged_anywhere_gives_an_error() {
@@ -131,6 +112,111 @@ fn a_stopped_exporter_gives_a_timeout_and_catches_up_by_itself_when_it_resumes()
 }
 
 #[test]
+fn an_exporter_with_a_full_queue_of_connections_is_waited_for_until_the_timeout() {
+    let gpu = Gpu::new();
+    let mut config = config(1);
+    config.share_timeout = Duration::from_millis(30);
+    let (hasty, (patient, stream), mut peer) = (heap_with(config), heap_of(1), Peer::new());
+    let handle = peer.export(CHUNK, 1);
+    peer.stop();
+    fill_backlog(&handle);
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| patient.import(&handle));
+        let refused = hasty.import(&handle);
+        peer.resume();
+        assert_eq!(why_not(refused), SharingError::TimedOut(Duration::from_millis(30)));
+        gpu.verify(&stream, &waiting.join().unwrap().unwrap(), 1);
+    });
+}
+
+/// A handle whose exporter the test plays by hand, and a chunk's descriptor for it to send.
+fn exporter_by_hand() -> (ShareHandle, Listener, OwnedFd) {
+    let block = heap_of(1).0.alloc(CHUNK).unwrap();
+    let (handle, chunk) = (block.export().unwrap(), block.register().unwrap().export_chunk(0).unwrap());
+    drop(block);
+    (handle, Listener::in_place_of(&handle), chunk)
+}
+
+/// The fields of the reply that grants a lease on a block of `count` whole chunks.
+fn layout_of(count: u64) -> [u64; 5] {
+    [0, CHUNK, count, 0, count * CHUNK]
+}
+
+#[test]
+fn closing_does_not_wait_for_a_silent_exporter_until_it_is_heard_from_again() {
+    let _gpu = Gpu::new();
+    let (handle, listener, chunk) = exporter_by_hand();
+    let mut config = config(1);
+    config.share_timeout = Duration::from_secs(1);
+    let heap = heap_with(config);
+    thread::scope(|scope| {
+        let exporter = scope.spawn(|| {
+            let importer = listener.accept();
+            importer.answer(OPEN, &layout_of(1), &[]);
+            importer.answer(FETCH, &[0], &[chunk.as_fd()]);
+            importer.answer(OPEN, &layout_of(1), &[]);
+            let unanswered = importer.expect(OPEN);
+            (importer, unanswered)
+        });
+        let [first, second] = [(); 2].map(|()| heap.import(&handle).unwrap());
+        assert!(matches!(why_not(heap.import(&handle)), SharingError::TimedOut(_)));
+        let (importer, unanswered) = exporter.join().unwrap();
+
+        // Neither the import that timed out nor the first asks for an answer.
+        drop(first);
+        importer.expect(FORGET);
+        importer.expect(FORGET);
+
+        importer.send(&[&[unanswered, OPEN], &layout_of(1)[..]].concat(), &[]).unwrap();
+        scope.spawn(|| drop(second));
+        importer.answer(CLOSE, &[], &[]);
+    });
+}
+
+#[test]
+fn an_exporter_that_sends_the_wrong_chunks_gives_an_error_and_leaves_nothing_mapped() {
+    // Of a block of two chunks one has come. Then come none, too many, or other numbers of offsets and descriptors.
+    for (offsets, descriptors) in [(0, 0), (2, 2), (1, 0), (0, 1), (2, 1), (1, 2)] {
+        let gpu = Gpu::new();
+        let ((handle, listener, chunk), (heap, _)) = (exporter_by_hand(), heap_of(1));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let importer = listener.accept();
+                importer.answer(OPEN, &layout_of(2), &[]);
+                importer.answer(FETCH, &[0], &[chunk.as_fd()]);
+                importer.answer(FETCH, &vec![0; offsets], &vec![chunk.as_fd(); descriptors]);
+                importer.answer(CLOSE, &[], &[]);
+            });
+            assert!(why_not(heap.import(&handle)).to_string().contains("its reply makes no sense"));
+        });
+        drop(chunk);
+        assert_empty(&gpu, &heap);
+    }
+}
+
+#[test]
+fn a_request_that_cannot_be_received_ends_no_lease() {
+    let _gpu = Gpu::new();
+    let block = heap_of(1).0.alloc(CHUNK).unwrap();
+    let (handle, file) = (block.export().unwrap(), File::open("/dev/null").unwrap());
+    let [with_lease, without] = [(); 2].map(|()| Connection::to(&handle));
+    with_lease.send_open(1, &handle).unwrap();
+    with_lease.expect(OPEN);
+    for connection in [&with_lease, &without] {
+        // More descriptors than the exporter has room for make its call fail.
+        connection.send(&[2, CLOSE, 1], &[file.as_fd(); 64]).unwrap();
+        let _ = connection.send_open(3, &handle);
+    }
+    assert_eq!(with_lease.expect(OPEN), 3);
+    assert!(without.receive().is_empty(), "a connection with no lease is closed");
+    assert_eq!(block.import_counts().unwrap().map(|it| (it.open, it.abandoned)), Some((2, 0)));
+    for lease in [1, 3] {
+        with_lease.send(&[4, CLOSE, lease], &[]).unwrap();
+        with_lease.expect(CLOSE);
+    }
+}
+
+#[test]
 fn importers_that_stall_or_talk_nonsense_hold_up_nobody() {
     let gpu = Gpu::new();
     let (heap, stream) = heap_of(40);
@@ -138,17 +224,15 @@ fn importers_that_stall_or_talk_nonsense_hold_up_nobody() {
     let handle = block.export().unwrap();
     let mut stopped = Peer::new();
     stopped.import(&handle).stop();
-    let [silent, deaf, confused] = [(); 3].map(|()| connect_by_hand(&handle));
+    let [silent, deaf, confused] = [(); 3].map(|()| Connection::to(&handle));
     // It opens a lease, asks for its first chunks, and never reads.
-    send_words(&deaf, &[1, 1], &handle.to_bytes()[32..48]).unwrap();
-    send_words(&deaf, &[2, 2, 1, 0], &[]).unwrap();
+    deaf.send_open(1, &handle).unwrap();
+    deaf.send(&[2, FETCH, 1, 0], &[]).unwrap();
     // An unknown kind, a part of a word, and the chunks of the other connection's lease.
-    send_words(&confused, &[1, 99], &[]).unwrap();
-    send_words(&confused, &[], &[7; 3]).unwrap();
-    send_words(&confused, &[2, 2, 1, 0], &[]).unwrap();
-    let mut reply = [0; 512];
-    net::recv(&confused, &mut reply, RecvFlags::empty()).unwrap();
-    assert!(String::from_utf8_lossy(&reply).contains("has not leased"));
+    confused.send(&[1, 99], &[]).unwrap();
+    confused.send_bytes(&[7; 3], &[]).unwrap();
+    confused.send(&[2, FETCH, 1, 0], &[]).unwrap();
+    assert!(String::from_utf8_lossy(&confused.receive()).contains("has not leased"));
 
     Peer::new().import(&handle).run("verify 1");
     eventually(|| block.import_counts().unwrap().unwrap().open == 2);
@@ -170,7 +254,7 @@ fn a_silent_connection_with_no_lease_is_closed() {
     let mut config = config(1);
     config.share_timeout = Duration::from_millis(10);
     let block = heap_with(config).alloc(CHUNK).unwrap();
-    assert_eq!(reply_length(&connect_by_hand(&block.export().unwrap())), 0);
+    assert!(Connection::to(&block.export().unwrap()).receive().is_empty());
 }
 
 #[test]
@@ -192,9 +276,9 @@ fn each_side_refuses_another_user() {
         let ask = move || {
             // SAFETY: no precondition. The bare system call changes this thread's user alone.
             assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, -1, user, -1) }, 0);
-            let socket = connect_by_hand(&handle);
-            let _ = send_words(&socket, &[1, 1], &[0; 16]);
-            reply_length(&socket)
+            let connection = Connection::to(&handle);
+            let _ = connection.send(&[1, OPEN, 0, 0], &[]);
+            connection.receive().len()
         };
         assert_eq!(thread::spawn(ask).join().unwrap() > 0, is_answered);
     }
@@ -273,6 +357,23 @@ fn a_heap_that_goes_with_a_close_put_off_waits_for_the_device() {
     assert_eq!(peer.ask("awaiting-after-free"), "0");
 }
 
+/// `check` may take no lock but glibc's and those that vmheap's fork handlers leave free.
+fn holds_in_a_forked_child(check: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child runs only `check`, and leaves by `_exit`.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        // SAFETY: no precondition. It ends a child that hangs.
+        unsafe { libc::alarm(20) };
+        let status = i32::from(!check());
+        // SAFETY: no precondition.
+        unsafe { libc::_exit(status) }
+    }
+    let mut status = -1;
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::waitpid(child, &raw mut status, 0) };
+    status == 0
+}
+
 #[test]
 fn a_forked_child_neither_shares_nor_disturbs() {
     let gpu = Gpu::new();
@@ -283,11 +384,10 @@ fn a_forked_child_neither_shares_nor_disturbs() {
     let block = gpu.stamped(sender.on(sender.default_stream()), CHUNK, 1);
     let (handle, registration) = (block.export().unwrap(), block.register().unwrap());
     let imported = receiver.import(&handle).unwrap();
-    // SAFETY: the child takes no lock but glibc's and those that vmheap's fork handlers leave free.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        // SAFETY: no precondition. It ends a child that hangs.
-        unsafe { libc::alarm(20) };
+    // The child drops these, and the parent keeps them.
+    let mut shared = Some((imported, registration, block, sender, receiver));
+    assert!(holds_in_a_forked_child(|| {
+        let (imported, registration, block, sender, receiver) = shared.take().unwrap();
         let results = [
             block.export().map(drop),
             receiver.import(&handle).map(drop),
@@ -295,15 +395,36 @@ fn a_forked_child_neither_shares_nor_disturbs() {
         ];
         let is_refused = results.iter().all(|result| matches!(result, Err(Error::Forked)));
         drop((imported, registration, block, sender, receiver));
-        // SAFETY: no precondition.
-        unsafe { libc::_exit(i32::from(!is_refused || gpu.calls_after_fork() > 0)) }
-    }
-    let mut status = -1;
-    // SAFETY: the pointer is to a local.
-    unsafe { libc::waitpid(child, &raw mut status, 0) };
-    assert_eq!((status, block.import_counts().unwrap().unwrap().open), (0, 1));
-    gpu.verify(&own, &imported, 1);
+        is_refused && gpu.calls_after_fork() == 0
+    }));
+    let (imported, _, block, ..) = shared.as_ref().unwrap();
+    assert_eq!(block.import_counts().unwrap().unwrap().open, 1);
+    gpu.verify(&own, imported, 1);
     Peer::new().import(&handle).run("verify 1");
+}
+
+#[test]
+fn a_forked_child_keeps_files_whose_numbers_sharing_once_had() {
+    let _gpu = Gpu::new();
+    let (heap, _) = heap_of(8);
+    let block = heap.alloc(8 * CHUNK).unwrap();
+    drop(heap.import(&block.export().unwrap()).unwrap());
+    // Each takes the lowest number that is free.
+    let files: Vec<_> = (0..32).map(|_| File::open("/dev/null").unwrap()).collect();
+    let is_intact = |file: &File| file.metadata().is_ok_and(|it| it.file_type().is_char_device());
+    assert!(holds_in_a_forked_child(|| files.iter().all(is_intact)));
+}
+
+#[test]
+fn exit_does_not_wait_for_ever_for_a_server_that_is_stuck_in_the_driver() {
+    let _gpu = Gpu::new();
+    let ((heap, _), mut peer) = (heap_of(1), Peer::new());
+    let imported = heap.import(&peer.export(8 * MIB, 1)).unwrap();
+    peer.run("drop-heap-under-stalled-work");
+    thread::scope(|scope| {
+        scope.spawn(|| drop(imported));
+        assert_eq!(peer.ask("exit-while-stuck"), (8 * MIB).to_string());
+    });
 }
 
 #[test]

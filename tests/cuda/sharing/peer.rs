@@ -168,7 +168,8 @@ impl Process {
                 gpu.stall(raw(heap.default_stream()));
                 gpu.stamp(heap.default_stream(), &block, 0);
             }
-            ["exit-slowly"] => exit_slowly(gpu),
+            ["exit-slowly"] => exit_while_blocked(gpu, Some(Duration::from_millis(200))),
+            ["exit-while-stuck"] => exit_while_blocked(gpu, None),
             _ => panic!("no such command: {command}"),
         }
         gpu.assert_clean();
@@ -195,15 +196,17 @@ fn fork_a_child_that_lingers() {
 /// Set for [`late_exit_handler`].
 static EXITING_GPU: AtomicPtr<Gpu> = AtomicPtr::new(std::ptr::null_mut());
 
-/// Exits while a thread is blocked in the driver, which lets it go a little later.
-fn exit_slowly(gpu: &Gpu) -> ! {
+/// Exits while a thread is blocked in the driver, which lets it go after `delay`, or never.
+fn exit_while_blocked(gpu: &Gpu, delay: Option<Duration>) -> ! {
     gpu.wait_until_blocked(1);
     EXITING_GPU.store(std::ptr::from_ref(gpu).cast_mut(), Relaxed);
     thread::scope(|scope| {
-        scope.spawn(|| {
-            thread::sleep(Duration::from_millis(200));
-            gpu.resume_all();
-        });
+        if let Some(delay) = delay {
+            scope.spawn(move || {
+                thread::sleep(delay);
+                gpu.resume_all();
+            });
+        }
         std::process::exit(0)
     })
 }
