@@ -122,6 +122,8 @@ fn an_exporter_with_a_full_queue_of_connections_is_waited_for_until_the_timeout(
     fill_backlog(&handle);
     thread::scope(|scope| {
         let waiting = scope.spawn(|| patient.import(&handle));
+        // So that it finds the queue full. The test holds either way.
+        thread::sleep(Duration::from_millis(50));
         let refused = hasty.import(&handle);
         peer.resume();
         assert_eq!(why_not(refused), SharingError::TimedOut(Duration::from_millis(30)));
