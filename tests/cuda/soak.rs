@@ -1,7 +1,12 @@
 //! A long run of the random mix, to show that nothing grows. `tests/soak` runs it.
+//!
+//! The run is cut into rounds, and each ends with every block freed. What the process holds then is what the heap has kept.
+//! In the middle of a round that would be hidden by chance: one sleeping pool's saved contents can be ten times as much.
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Instant;
 use std::{env, fs, thread};
 
 use strict_gpu::Gpu;
@@ -15,21 +20,43 @@ const THREADS: u64 = 4;
 const SEED: u64 = 0b1101;
 /// As in a real program, most operations only allocate and free: this many for each step of the mix.
 const BURST: u64 = 200;
-const SAMPLES: u64 = 20;
-const FIGURES: [&str; 8] =
-    ["host KiB", "virtual MiB", "host maps", "descriptors", "reserved MiB", "mappings", "events", "streams"];
+const ROUNDS: u64 = 20;
+const FIGURES: [&str; 7] =
+    ["host KiB", "host maps", "descriptors", "reserved MiB", "mappings", "events", "streams"];
 
-/// The process's figures include the test driver's own.
-fn sample(gpu: &Gpu) -> [u64; 8] {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let kib = |field| -> u64 {
-        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-        line.trim().trim_end_matches(" kB").parse().unwrap()
-    };
+/// The bytes that the heap and the tests have allocated on the host and not freed. The test driver's are not among them.
+///
+/// Resident memory would not do. It includes what malloc keeps after a free, and so follows the largest burst so far.
+static HOST_BYTES: AtomicU64 = AtomicU64::new(0);
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: both calls go on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's conditions are the same.
+        let pointer = unsafe { System.alloc(layout) };
+        if !pointer.is_null() {
+            HOST_BYTES.fetch_add(layout.size() as u64, Relaxed);
+        }
+        pointer
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HOST_BYTES.fetch_sub(layout.size() as u64, Relaxed);
+        // SAFETY: the caller's conditions are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// The process's maps and descriptors include the test driver's own.
+fn sample(gpu: &Gpu) -> [u64; FIGURES.len()] {
     let live = gpu.live();
     [
-        kib("VmRSS:"),
-        kib("VmSize:") / KIB,
+        HOST_BYTES.load(Relaxed) / KIB,
         fs::read_to_string("/proc/self/maps").unwrap().lines().count() as u64,
         fs::read_dir("/proc/self/fd").unwrap().count() as u64,
         gpu.get("reserved_addresses") / MIB,
@@ -39,11 +66,16 @@ fn sample(gpu: &Gpu) -> [u64; 8] {
     ]
 }
 
-fn work(gpu: &Gpu, heap: &Heap, seed: u64, done: &AtomicU64, total: u64) {
-    let mut program = Program::among_others(gpu, heap, seed);
-    while done.load(Relaxed) < total {
-        program.step();
-        done.fetch_add(1 + program.churn(BURST), Relaxed);
+/// One thread's program. For each total that it is sent, it works until all threads together have done that many
+/// operations, frees its blocks, and says that it rests.
+fn work(mut program: Program, done: &AtomicU64, totals: Receiver<u64>, rests: Sender<()>) {
+    for total in totals {
+        while done.load(Relaxed) < total {
+            program.step();
+            done.fetch_add(1 + program.churn(BURST), Relaxed);
+        }
+        program.free_all();
+        rests.send(()).unwrap();
     }
     program.finish();
 }
@@ -52,26 +84,22 @@ fn work(gpu: &Gpu, heap: &Heap, seed: u64, done: &AtomicU64, total: u64) {
 #[ignore = "it takes minutes"]
 fn nothing_grows() {
     let total = env::var("VMHEAP_SOAK_OPERATIONS").map_or(100_000_000, |it| it.parse().unwrap());
-    // Each connection from an importer starts a thread. glibc would give new threads malloc arenas of their own, up to
-    // eight for each core, and each arena keeps its own peak. The process could then grow although nothing leaks.
-    #[cfg(target_env = "gnu")]
-    {
-        // SAFETY: it has no precondition.
-        let is_set = unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
-        assert_eq!(is_set, 1);
-    }
     let gpu = Gpu::new();
     let (heap, done, start) = (heap_for(&gpu, SEED, 64 * MIB), AtomicU64::new(0), Instant::now());
     let mut samples = Vec::new();
     println!("\n{:>13}{:>9}{}", "operations", "seconds", FIGURES.map(|it| format!("{it:>13}")).concat());
     thread::scope(|scope| {
         let (gpu, heap, done) = (&gpu, &heap, &done);
-        let workers: Vec<_> =
-            (0..THREADS).map(|seed| scope.spawn(move || work(gpu, heap, seed, done, total))).collect();
-        for nth in 1..SAMPLES {
-            while done.load(Relaxed) < total / SAMPLES * nth && !workers.iter().all(|it| it.is_finished()) {
-                thread::sleep(Duration::from_millis(10));
-            }
+        // Unlike a barrier, these channels leave nobody waiting for a thread that has failed.
+        let mut workers = Vec::new();
+        for seed in 0..THREADS {
+            let ((go, totals), (rests, has_rested)) = (channel(), channel());
+            scope.spawn(move || work(Program::among_others(gpu, heap, seed), done, totals, rests));
+            workers.push((go, has_rested));
+        }
+        for round in 1..=ROUNDS {
+            workers.iter().for_each(|(go, _)| go.send(total * round / ROUNDS).unwrap());
+            workers.iter().for_each(|(_, has_rested)| has_rested.recv().expect("a thread has failed"));
             heap.validate().unwrap();
             gpu.assert_clean();
             let figures = sample(gpu);
@@ -84,11 +112,15 @@ fn nothing_grows() {
     println!("{injected} driver calls failed on purpose; {stats:?}; {:?}", heap.work());
     assert_empty(&gpu, &heap);
 
-    let (early, late) = samples.split_at(samples.len() / 2);
+    // Each figure also goes up and down by chance, for several rounds at a time. One that keeps growing does not come back.
+    let (first_half, last_quarter) = (&samples[..samples.len() / 2], &samples[samples.len() * 3 / 4..]);
     for (nth, figure) in FIGURES.iter().enumerate() {
-        let [early, late] = [early, late].map(|half| half.iter().map(|it| it[nth]));
-        let (most, usual) = (early.max().unwrap(), late.clone().sum::<u64>() / late.len() as u64);
-        assert!(usual <= most + most / 10, "{figure}: at most {most} at first, and {usual} on average later");
+        let most = first_half.iter().map(|it| it[nth]).max().unwrap();
+        let least = last_quarter.iter().map(|it| it[nth]).min().unwrap();
+        assert!(
+            least <= most + most / 10,
+            "{figure}: at most {most} at first, and at least {least} in the end"
+        );
     }
 }
 

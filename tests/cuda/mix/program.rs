@@ -135,8 +135,8 @@ impl<'a> Program<'a> {
         made
     }
 
-    /// Checks and frees everything.
-    pub fn finish(mut self) {
+    /// Checks and lets go of every block, graph and saved copy. The streams stay, and the program can go on.
+    pub fn free_all(&mut self) {
         self.repay_where(|_| true);
         while !self.items.is_empty() {
             self.free();
@@ -147,6 +147,14 @@ impl<'a> Program<'a> {
         while !self.outsiders.is_empty() {
             self.dismiss_outsider();
         }
+        if self.pool.is_asleep() {
+            self.renew_pool();
+        }
+    }
+
+    /// Checks and frees everything.
+    pub fn finish(mut self) {
+        self.free_all();
         self.gpu.destroy_stream(self.launcher);
         self.gpu.destroy_stream(self.outside);
     }
