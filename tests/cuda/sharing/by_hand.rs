@@ -46,15 +46,19 @@ pub fn fill_backlog(handle: &ShareHandle) {
     }
 }
 
-/// Takes the place of the exporter of `handle`, which the test has dropped.
+/// An exporter that the test plays.
 pub struct Listener(OwnedFd);
 
 impl Listener {
-    pub fn in_place_of(handle: &ShareHandle) -> Self {
+    /// Returns it with a handle that names the device of `model`, and its own socket.
+    pub fn like(model: &ShareHandle) -> (Self, ShareHandle) {
+        let mut bytes = model.to_bytes();
+        bytes[24] ^= 1;
+        let handle = ShareHandle::from_bytes(&bytes).unwrap();
         let socket = with_timeout(new_socket(SocketFlags::empty()));
-        net::bind(&socket, &address_of(handle)).unwrap();
+        net::bind(&socket, &address_of(&handle)).unwrap();
         net::listen(&socket, 1).unwrap();
-        Self(socket)
+        (Self(socket), handle)
     }
 
     pub fn accept(&self) -> Connection {

@@ -134,9 +134,8 @@ fn an_exporter_with_a_full_queue_of_connections_is_waited_for_until_the_timeout(
 /// A handle whose exporter the test plays by hand, and a chunk's descriptor for it to send.
 fn exporter_by_hand() -> (ShareHandle, Listener, OwnedFd) {
     let block = heap_of(1).0.alloc(CHUNK).unwrap();
-    let (handle, chunk) = (block.export().unwrap(), block.register().unwrap().export_chunk(0).unwrap());
-    drop(block);
-    (handle, Listener::in_place_of(&handle), chunk)
+    let (listener, handle) = Listener::like(&block.export().unwrap());
+    (handle, listener, block.register().unwrap().export_chunk(0).unwrap())
 }
 
 /// The fields of the reply that grants a lease on a block of `count` whole chunks.
