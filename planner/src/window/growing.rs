@@ -17,7 +17,7 @@ use super::supply::Supply;
 use super::survey::Survey;
 use crate::units::{Bytes, Extent};
 
-/// A span that is short by no more than this share of the request is taken for the buffer's last size.
+/// A span that is short by less than this share of the request is taken for the buffer's last size.
 const SIZE_PER_GROWTH: Bytes = 16;
 
 impl Survey<'_> {
