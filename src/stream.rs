@@ -242,3 +242,19 @@ impl Fence {
         if self.process.is_current() { Ok(&self.event) } else { Err(Error::Forked) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::TrackedStream;
+    use crate::{Config, Heap};
+
+    #[test]
+    fn a_stream_is_abandoned_once_only_heaps_have_it_however_many_have_come_and_gone() {
+        let stream = Heap::sim(Config::default()).unwrap().new_stream().unwrap();
+        let [first, second, third] = [(); 3].map(|()| TrackedStream::new(&stream));
+        drop(third);
+        assert!(!first.is_abandoned());
+        drop(stream);
+        assert!(first.is_abandoned() && second.is_abandoned());
+    }
+}

@@ -184,3 +184,49 @@ pub(super) fn pre_allocate(engine: &Engine) -> Result<()> {
         Err(explain::out_of_memory(state, pool, DEFAULT_STREAM, size, placer.permissions(state)).into())
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Config, Heap, On};
+
+    const SIZE: u64 = 1 << 20;
+
+    /// Whether the hot path serves both a request and its free.
+    fn is_hot(heap: &Heap, on: On) -> bool {
+        let pair = heap.engine.try_take(|state| {
+            let (block, _) = state.take(on.requester, SIZE)?;
+            state.try_free(block).or_else(|| {
+                state.free(block);
+                None
+            })
+        });
+        on.stream().model_work();
+        pair.is_some()
+    }
+
+    #[test]
+    fn streams_and_pools_that_take_turns_stay_on_the_hot_path() {
+        let mut config = Config::default();
+        config.slack_ratio = 100.0;
+        let heap = Heap::sim(config).unwrap();
+        let (streams, pool) = ([(); 3].map(|()| heap.new_stream().unwrap()), heap.new_pool().unwrap());
+        let callers: Vec<On> = streams.iter().flat_map(|stream| [heap.on(stream), pool.on(stream)]).collect();
+        let _kept: Vec<_> = callers.iter().map(|on| on.alloc(SIZE).unwrap()).collect();
+        // For a while after a miss, a switch fences the stream that it leaves.
+        for on in callers.iter().cycle().take(1000) {
+            drop(on.alloc(SIZE).unwrap());
+            on.stream().model_work();
+        }
+        assert!(callers.iter().cycle().take(100).all(|&on| is_hot(&heap, on)));
+    }
+
+    #[test]
+    fn so_does_a_switch_soon_after_a_miss_if_there_is_nothing_to_fence() {
+        let heap = Heap::sim(Config::default()).unwrap();
+        let [first, second] = [(); 2].map(|()| heap.new_stream().unwrap());
+        // In a pool, so that it leaves the first stream's free span alone.
+        let pool = heap.new_pool().unwrap();
+        let _kept = [heap.on(&first), pool.on(&second)].map(|on| on.alloc(512).unwrap());
+        assert!(heap.engine.try_take(|state| state.take(heap.on(&first).requester, 512)).is_some());
+    }
+}

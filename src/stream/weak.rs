@@ -19,3 +19,18 @@ impl WeakStream {
         self.0.strong_count() > 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::WeakStream;
+    use crate::{Config, Heap};
+
+    #[test]
+    fn it_does_not_keep_its_stream_alive() {
+        let stream = Heap::sim(Config::default()).unwrap().new_stream().unwrap();
+        let weak = WeakStream::new(&stream);
+        assert!(weak.is_alive() && weak.upgrade().as_ref() == Some(&stream));
+        drop(stream);
+        assert!(!weak.is_alive() && weak.upgrade().is_none());
+    }
+}

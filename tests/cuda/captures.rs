@@ -250,3 +250,27 @@ fn announcing_puts_up_with_a_capture_already_begun_but_not_with_a_failed_fence()
     gpu.end_capture(raw(&stream)).unwrap();
     drop(capture);
 }
+
+#[test]
+fn pinning_a_block_of_a_captured_stream_elsewhere_does_not_stop_the_host() {
+    let gpu = Gpu::new();
+    let (heap, owner) = heap_of(8);
+    let user = heap.new_stream().unwrap();
+    let block = gpu.stamped(heap.on(&owner), CHUNK, 1);
+    gpu.capture(&heap.default_pool(), &owner, || {
+        gpu.verify(&user, &block.pin(&user).unwrap(), 1);
+        assert_eq!((heap.work().stream_waits, heap.work().host_waits), (1, 0));
+    });
+}
+
+#[test]
+fn a_capture_reuses_the_blocks_that_it_has_allocated_even_if_they_were_pinned() {
+    let gpu = Gpu::new();
+    let (heap, stream) = heap_of(8);
+    gpu.capture(&heap.new_pool().unwrap(), &stream, || {
+        for seed in 0..4 {
+            gpu.stamp(&stream, &heap.on(&stream).alloc(CHUNK).unwrap().pin(&stream).unwrap(), seed);
+        }
+        assert_eq!(heap.memory_reserved(), CHUNK);
+    });
+}

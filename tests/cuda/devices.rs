@@ -154,3 +154,20 @@ fn a_range_that_cannot_be_exchanged_for_a_smaller_one_is_not_leaked() {
     drop(pool);
     assert_empty(&gpu, &heap);
 }
+
+#[test]
+fn a_peers_stream_cannot_allocate_even_when_the_heap_knows_it_and_it_has_free_memory() {
+    let gpu = Gpu::new();
+    gpu.set_devices(2);
+    let ((heap, main), peer) = (heap_of(8), Stream::cuda(1).unwrap());
+    heap.allow_peer(1).unwrap();
+    // The peer's stream takes over the free memory of one that is gone.
+    let block = heap.on(&heap.new_stream().unwrap()).alloc(CHUNK).unwrap();
+    let kept = heap.on(&main).alloc(CHUNK).unwrap();
+    drop(block);
+    poll(&heap);
+    gpu.finish_all();
+    poll(&heap);
+    kept.record_stream(&peer).unwrap();
+    assert!(matches!(heap.on(&peer).alloc(CHUNK), Err(Error::ForeignStream)));
+}

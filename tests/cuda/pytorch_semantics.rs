@@ -247,3 +247,52 @@ fn a_move_after_the_wait_for_a_graph_needs_no_other_wait_and_is_planned_so() {
     assert_eq!((planned.work.stream_waits, done.work.stream_waits), (0, 0));
     scene.verify_on(&gpu, &scene.reader);
 }
+
+#[test]
+fn a_capture_begins_with_a_trim_only_if_free_memory_is_much_beside_the_room_that_is_left() {
+    for (capacity, is_trimmed) in [(4, true), (40, true), (42, false), (1000, false)] {
+        let gpu = Gpu::new();
+        let (heap, main) = heap_of(capacity);
+        drop(gpu.stamped(heap.on(&main), 2 * CHUNK, 1));
+        gpu.capture(&heap.new_pool().unwrap(), &main, || ());
+        assert_eq!(heap.memory_reserved() == 0, is_trimmed, "with {capacity} chunks");
+    }
+}
+
+#[test]
+fn a_second_capture_does_not_trim_what_the_first_graph_may_use() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(4);
+    let workspace = heap.alloc(3 * CHUNK).unwrap();
+    let (first, ()) = gpu.capture(&heap.new_pool().unwrap(), &main, || gpu.stamp(&main, &workspace, 1));
+    drop(workspace);
+    let _second = gpu.capture(&heap.new_pool().unwrap(), &main, || ());
+    replay_after(&gpu, &first, &main);
+    assert_eq!(heap.memory_reserved(), 3 * CHUNK);
+}
+
+#[test]
+fn a_capture_that_is_announced_late_does_not_trim() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(4);
+    drop(gpu.stamped(heap.on(&main), 3 * CHUNK, 1));
+    gpu.begin_capture(raw(&main), CaptureMode::Global);
+    let capture = heap.new_pool().unwrap().begin_capture(&main).unwrap();
+    gpu.end_capture(raw(&main)).expect("the capture is still valid");
+    assert_eq!(heap.memory_reserved(), 3 * CHUNK);
+    drop(capture.end());
+}
+
+#[test]
+fn one_event_on_the_whole_device_fences_every_stream_that_has_freed() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(16);
+    let others = streams::<4>(&heap);
+    drop(others.each_ref().map(|stream| gpu.stamped(heap.on(stream), CHUNK, 1)));
+    let before = gpu.calls("cuCtxRecordEvent");
+    poll(&heap);
+    assert_eq!(gpu.calls("cuCtxRecordEvent") - before, 1);
+    gpu.finish_all();
+    let _all = gpu.stamped(heap.on(&main), 4 * CHUNK, 2);
+    assert_eq!((heap.memory_reserved(), heap.work().host_waits), (4 * CHUNK, 0));
+}

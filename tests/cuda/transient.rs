@@ -283,3 +283,39 @@ fn an_unannounced_capture_is_recognised_and_left_valid() {
         });
     });
 }
+
+#[test]
+fn following_a_dead_stream_stops_the_host_only_on_a_driver_with_no_event_for_the_device() {
+    for (driver_version, waits) in [(12080, (2, 0)), (12040, (0, 2))] {
+        let gpu = Gpu::new();
+        gpu.set("driver_version", driver_version);
+        let (heap, main) = heap_of(2);
+        let (block, pinned) = on_short_lived(&gpu, &heap, |stream| {
+            let block = gpu.stamped(heap.on(stream), CHUNK, 1);
+            let pinned = block.pin(stream).unwrap();
+            (block, pinned)
+        });
+        let consumer = heap.new_stream().unwrap();
+        pinned.share(Some(&consumer)).unwrap();
+        gpu.verify(&consumer, &pinned, 1);
+        gpu.verify(&main, &block.pin(&main).unwrap(), 1);
+        assert_eq!((heap.work().stream_waits, heap.work().host_waits), waits);
+    }
+}
+
+#[test]
+fn following_a_dead_stream_is_refused_where_it_would_spoil_a_capture_and_reports_a_drivers_failure() {
+    let gpu = Gpu::new();
+    let (heap, main) = heap_of(2);
+    let pinned =
+        on_short_lived(&gpu, &heap, |stream| heap.on(stream).alloc(CHUNK).unwrap().pin(stream).unwrap());
+    let consumer = heap.new_stream().unwrap();
+    let is_refused = || matches!(pinned.share(Some(&consumer)), Err(Error::CaptureOpen(_)));
+    gpu.capture(&heap.default_pool(), &main, || assert!(is_refused()));
+    gpu.begin_capture(raw(&consumer), CaptureMode::Global);
+    assert!(is_refused());
+    gpu.end_capture(raw(&consumer)).expect("the capture is still valid");
+
+    gpu.fail_nth("cuCtxRecordEvent", 1, UNKNOWN_ERROR);
+    assert!(matches!(pinned.share(Some(&consumer)), Err(Error::Driver(_))));
+}

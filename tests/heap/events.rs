@@ -168,3 +168,21 @@ fn a_listener_may_wake_the_pool_whose_sleep_it_hears_of() {
     pool.sleep(vmheap::Sleep::DiscardContents).unwrap();
     assert!(!pool.is_asleep());
 }
+
+#[test]
+fn a_wait_for_two_streams_counts_twice_and_tells_of_the_fence_of_each() {
+    let heap = Heap::sim(config(GIB, PAGE)).unwrap();
+    let streams = [(); 2].map(|()| heap.new_stream().unwrap());
+    let blocks = streams.each_ref().map(|stream| heap.on(stream).alloc(4 * PAGE).unwrap());
+    streams.iter().for_each(|stream| stream.model_work());
+    drop(blocks);
+    let (_listening, events) = listen(&heap);
+    heap.trim().unwrap();
+    assert_eq!(heap.work().host_waits, 2);
+    let events: Vec<Event> = events.try_iter().collect();
+    for stream in &streams {
+        let own = || events.iter().filter(|event| event.stream == Some(stream.id()));
+        assert!(own().any(|event| matches!(event.kind, EventKind::Fence { .. })));
+        assert!(own().any(|event| matches!(event.kind, EventKind::Complete { .. })));
+    }
+}
