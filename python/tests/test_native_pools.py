@@ -329,18 +329,20 @@ def test_nccl_registers_a_pools_segments_and_no_others():
     end_capture(graph)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda:0"))
     backend = dist.group.WORLD._get_backend(torch.device("cuda"))
+    unasked = registered.value  # PyTorch 2.16 registers the graph's pool by itself
+    assert unasked == 0 or not vmheap.torch.is_installed()
 
     pool = vmheap.torch.native_pool() if vmheap.torch.is_installed() else torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         kept.append(empty(30 * MIB, default))
     backend.register_mem_pool(pool)
-    assert registered.value == 30 * MIB
+    assert registered.value == unasked + 30 * MIB
     with torch.cuda.use_mem_pool(pool):
         kept.append(empty(40 * MIB, default))
     kept.append(empty(50 * MIB, default))
-    assert registered.value == 70 * MIB
+    assert registered.value == unasked + 70 * MIB
     backend.deregister_mem_pool(pool)
-    assert registered.value == 0
+    assert registered.value == unasked
 
     # Snapshots for people still show everything.
     with torch.cuda.use_mem_pool(plain := torch.cuda.MemPool()):

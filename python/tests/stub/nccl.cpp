@@ -7,7 +7,11 @@
 
 namespace {
 
-int any_communicator;
+// Every communicator is the same one, with the rank and size of the last that was made.
+struct Communicator {
+    int rank;
+    int size;
+} communicator;
 
 struct UniqueId {
     char bytes[128];
@@ -18,7 +22,12 @@ struct UniqueId {
 extern "C" {
 
 int ncclGetUniqueId(UniqueId* id) { return *id = {}, 0; }
-int ncclCommInitRankConfig(void** communicator, int, UniqueId, int, void*) { return *communicator = &any_communicator, 0; }
+int ncclCommInitRankConfig(void** made, int size, UniqueId, int rank, void*) {
+    communicator = {rank, size};
+    return *made = &communicator, 0;
+}
+int ncclCommUserRank(void*, int* rank) { return *rank = communicator.rank, 0; }
+int ncclCommCount(void*, int* size) { return *size = communicator.size, 0; }
 int ncclCommGetAsyncError(void*, int* error) { return *error = 0, 0; }
 // The bytes that are registered now. A registration's handle is its size.
 size_t stub_nccl_registered_bytes = 0;

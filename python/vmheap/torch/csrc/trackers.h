@@ -3,6 +3,7 @@
 // A registration holds on to a segment's physical memory, and the heap remaps and releases its own. So a tracker hears
 // only of native pools. But its owner also registers what snapshots show, and a snapshot does not say who wants it.
 // The caller's address does: the library that attached a tracker is shown the native pools alone.
+// So are PyTorch's own NCCL backends from the start, because that of 2.16 takes its first snapshot before it attaches.
 #pragma once
 
 #include <dlfcn.h>
@@ -25,11 +26,11 @@ public:
 
     // Whether the code at `caller` takes snapshots in order to register their segments.
     bool is_registering(const void* caller) {
-        std::lock_guard lock(mutex_);
-        if (libraries_.empty()) return false;
         Dl_info code = locate(caller);
         // Snapshots for people are taken by Python's bindings, and by a pickler that shares a library with NCCL's.
         if (contains(code.dli_fname, "libtorch_python") || contains(code.dli_sname, "snapshot_pickled")) return false;
+        if (contains(code.dli_fname, "libtorch_cuda.so") || contains(code.dli_fname, "torchcomms")) return true;
+        std::lock_guard lock(mutex_);
         return libraries_.contains(code.dli_fbase);
     }
 
