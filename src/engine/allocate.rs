@@ -206,9 +206,7 @@ mod tests {
 
     #[test]
     fn streams_and_pools_that_take_turns_stay_on_the_hot_path() {
-        let mut config = Config::default();
-        config.slack_ratio = 100.0;
-        let heap = Heap::sim(config).unwrap();
+        let heap = Heap::sim(Config { slack_ratio: 100.0, ..Config::default() }).unwrap();
         let (streams, pool) = ([(); 3].map(|()| heap.new_stream().unwrap()), heap.new_pool().unwrap());
         let callers: Vec<On> = streams.iter().flat_map(|stream| [heap.on(stream), pool.on(stream)]).collect();
         let _kept: Vec<_> = callers.iter().map(|on| on.alloc(SIZE).unwrap()).collect();
