@@ -28,7 +28,7 @@ pub struct Permissions {
 }
 
 impl Permissions {
-    /// No restriction.
+    /// No restriction, and no knowledge that movable blocks are idle.
     pub const ALL: Self = Self {
         remap: true,
         unmap: true,

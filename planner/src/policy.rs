@@ -75,6 +75,7 @@ impl Policy {
     #[inline]
     pub fn note_allocation(&mut self, space: &Space, size: Bytes) {
         let resident = space.resident();
+        // New peaks are rare, so a branch is cheaper than the store that `max` would make.
         if resident > self.peak_resident {
             self.peak_resident = resident;
         }

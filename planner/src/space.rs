@@ -371,6 +371,8 @@ impl Space {
 
     /// The hot path of [`free`](Self::free), for a block that is reusable at once. It does nothing if anything refers to
     /// the block, if its arena sleeps, or if its stream is not `accepted`.
+    ///
+    /// It repeats the plain case of `free` on purpose. With no other case, its result can stay in registers.
     #[inline(always)]
     pub fn free_if(&mut self, block: BlockId, accepted: impl FnOnce(StreamId) -> bool) -> Option<Freed> {
         let arena = &mut self.arenas[block.arena];

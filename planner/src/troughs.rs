@@ -44,6 +44,7 @@ impl Troughs {
     /// An allocation has raised the resident bytes from `before` to `after`.
     #[inline]
     pub(crate) fn note_allocation(&mut self, before: Bytes, after: Bytes, peak: Bytes) {
+        // This is on the hot path, where a branch is cheaper than a store that changes nothing.
         if before < self.lowest {
             self.lowest = before;
         }

@@ -21,8 +21,8 @@ pub(super) struct EndedPins {
 }
 
 impl EndedPins {
-    /// A pin of `block` is about to end. Other blocks than live, movable ones must not count, or a thread that kept
-    /// pinning them would keep another's move waiting for the device.
+    /// A pin of `block` is about to end. It counts only if the block is live and movable. Otherwise a thread that kept
+    /// pinning fixed blocks would make another thread's move wait for the device again and again.
     pub(super) fn add(&mut self, block: BlockId, space: &Space) {
         if matches!(space.block(block).state, State::Live { flags, .. } if flags.contains(BlockFlags::MOVABLE))
         {

@@ -28,7 +28,7 @@ use crate::error::{Error, Result};
 #[derive(Debug, Default)]
 pub(super) struct Contents(pub(super) Vec<(DeviceBytes, Vec<u8>)>);
 
-/// The explicit tag spares each free the decoding of one that is packed into `Contents`.
+/// A pool's stage of life. Every free reads it, so `repr(u8)` gives it a plain tag, which takes one comparison.
 #[derive(Debug)]
 #[repr(u8)]
 pub(super) enum PoolState {

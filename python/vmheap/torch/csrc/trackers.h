@@ -3,7 +3,9 @@
 // A registration holds on to a segment's physical memory, and the heap remaps and releases its own. So a tracker hears
 // only of native pools. But its owner also registers what snapshots show, and a snapshot does not say who wants it.
 // The caller's address does: the library that attached a tracker is shown the native pools alone.
-// So are PyTorch's own NCCL backends from the start, because that of 2.16 takes its first snapshot before it attaches.
+//
+// PyTorch 2.16's NCCL backend takes its first snapshot before it attaches its tracker. So its library, and that of
+// torchcomms, from which the backend was ported, are also recognised by name.
 #pragma once
 
 #include <dlfcn.h>

@@ -126,7 +126,7 @@ impl<'a> Player<'a> {
         Ok(1)
     }
 
-    /// Runs all the rows with no care. An error comes with the line that it is about.
+    /// Runs all the rows, without asking the predictor or checking contents. An error comes with its line.
     ///
     /// The commonest rows take the shortest way, so that timing this times the heap.
     pub(super) fn play_quickly(&mut self, mut rows: &[Row]) -> Result<(), (Stop, u32)> {
